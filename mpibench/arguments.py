@@ -1,0 +1,31 @@
+"""An argument parser that raises BadInput, and suggests the nearest flag or value."""
+
+import argparse
+import difflib
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from mpibench.errors import BadInput, unknown
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str | None, **options: Any) -> None:
+        # An abbreviation that works today would break in a job script when a flag is added.
+        super().__init__(prog=prog, description=description, allow_abbrev=False, **options)
+
+    def parse(self, argv: Sequence[str]) -> argparse.Namespace:
+        arguments, extra = self.parse_known_args(argv)
+        if extra:
+            flag = extra[0].partition("=")[0]
+            nearest = difflib.get_close_matches(flag, self._option_string_actions, n=1)
+            guess = f" Did you mean {nearest[0]}?" if nearest else ""
+            raise BadInput(f"unknown argument {flag}.{guess} See `{self.prog} --help`.")
+        return arguments
+
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message}. See `{self.prog} --help`.")
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        if action.choices is not None and value not in action.choices:
+            name = action.option_strings[0] if action.option_strings else action.dest
+            raise unknown(f"{name} value", str(value), action.choices)

@@ -1,0 +1,44 @@
+"""The `mpibench` command: picks a subcommand, and imports nothing but that one."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from mpibench import __version__, errors
+
+# name: (module with a `main(argv) -> int`, summary)
+COMMANDS = {
+    "train": ("mpibench.train", "run one benchmark; the same as `python -m mpibench.train`"),
+    "report": ("mpibench.commands.report", "speedup and efficiency from result files"),
+    "models": ("mpibench.commands.models", "list the models, with parameters and FLOPs"),
+    "data": ("mpibench.commands.data", "list the data sets, or download one"),
+    "install-horovod": ("mpibench.commands.install_horovod", "build Horovod for this environment"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help"):
+        print(_overview())
+        return 0
+    if name == "--version":
+        print(f"mpibench {__version__}")
+        return 0
+    try:
+        if name not in COMMANDS:
+            raise errors.unknown("command", name, COMMANDS)
+        return int(importlib.import_module(COMMANDS[name][0]).main(rest))
+    except errors.MpibenchError as error:
+        errors.show(error)
+        return error.exit_code
+    except KeyboardInterrupt:
+        errors.show(errors.Interrupted("interrupted."))
+        return errors.Interrupted.exit_code
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<17}{summary}" for name, (_, summary) in COMMANDS.items())
+    return (
+        "usage: mpibench COMMAND [OPTIONS]\n\nA multi-node scaling benchmark for deep learning.\n\n"
+        f"commands:\n{commands}\n\n`mpibench COMMAND --help` describes each; `--version` prints the version."
+    )

@@ -1,0 +1,33 @@
+"""Expected errors. Each is one message that names the cause and the fix, and is shown with no traceback."""
+
+import difflib
+import sys
+from collections.abc import Iterable
+
+
+class MpibenchError(Exception):
+    """A run or a check failed."""
+
+    exit_code = 1
+
+
+class BadInput(MpibenchError):
+    """The request cannot be carried out as it was made."""
+
+    exit_code = 2
+
+
+class Interrupted(MpibenchError):
+    exit_code = 3
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
+    """The error for a name that does not exist, with the nearest one that does."""
+    names = list(known)
+    nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
+    guess = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    return BadInput(f"unknown {kind} '{name}'.{guess} Choose from: {', '.join(names)}.")
+
+
+def show(error: MpibenchError) -> None:
+    print(f"mpibench: error: {error}", file=sys.stderr, flush=True)

@@ -1,0 +1,120 @@
+"""One build of Horovod, for one framework: its cache key, its wrappers and its environment."""
+
+import hashlib
+import os
+import platform
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from packaging.version import Version
+
+from mpibench.horovod_build.cuda import Cuda
+from mpibench.horovod_build.toolchain import Framework, Mpi, search_path
+
+_REVISION = 1  # raise it when a change here alters the wheel, so that cached ones are not reused
+_BYTES_PER_COMPILER = 3 * 2**30
+_HOROVOD_NAMES = {"torch": "PYTORCH", "tensorflow": "TENSORFLOW"}
+
+
+@dataclass(frozen=True)
+class Build:
+    """Frameworks are built apart, so that a CUDA PyTorch can sit beside a CPU TensorFlow."""
+
+    framework: Framework
+    mpi: Mpi
+    cuda: Cuda | None
+
+    @property
+    def key(self) -> str:
+        # The paths of MPI and NCCL are baked into the library, so they count as well as the versions.
+        identity = (_REVISION, sys.implementation.cache_tag, platform.machine(), platform.libc_ver(), self)
+        digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+        return f"{self.framework.name}-{self.framework.version}-{'nccl' if self.cuda else 'cpu'}-{digest}"
+
+
+def prepare(build: Build, compiler: tuple[str, ...], cmake: str, folder: Path) -> dict[str, str]:
+    """Write the wrappers into `folder`, and return the environment in which pip builds Horovod."""
+    python = _script(folder / "python", _python_wrapper(build))
+    variables = {
+        "PATH": search_path(),
+        "CXX": _script(folder / "c++", _compiler_wrapper(build.framework, compiler)),
+        "HOROVOD_CMAKE": _script(folder / "cmake", _cmake_wrapper(build, cmake, python)),
+        "MAKEFLAGS": f"-j{_jobs()}",
+        "HOROVOD_WITH_MPI": "1",
+        "HOROVOD_WITHOUT_GLOO": "1",  # slow to build, and its CMake files fail under CMake 4
+        "HOROVOD_WITHOUT_MXNET": "1",
+    }
+    for name, horovod_name in _HOROVOD_NAMES.items():
+        variables[f"HOROVOD_{'WITH' if name == build.framework.name else 'WITHOUT'}_{horovod_name}"] = "1"
+    variables |= _nccl_variables(build.cuda, folder) if build.cuda else {"HOROVOD_WITHOUT_NVTX": "1"}
+    # Leftovers of earlier attempts by hand would contradict these, and make the cache key a lie.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("HOROVOD_")}
+    return inherited | variables
+
+
+def _nccl_variables(cuda: Cuda, folder: Path) -> dict[str, str]:
+    (folder / "libnccl.so").symlink_to(cuda.nccl_library)  # NVIDIA's wheel has only libnccl.so.2
+    variables = {
+        "PATH": os.pathsep.join([f"{cuda.home}/bin", search_path()]),
+        "LDFLAGS": f"{os.environ.get('LDFLAGS', '')} -Wl,-rpath,{Path(cuda.nccl_library).parent}",
+        "CUDA_HOME": cuda.home,
+        "HOROVOD_CUDA_HOME": cuda.home,
+        "HOROVOD_GPU_OPERATIONS": "NCCL",
+        "HOROVOD_NCCL_INCLUDE": cuda.nccl_include,
+        "HOROVOD_NCCL_LIB": str(folder),
+        "HOROVOD_NCCL_LINK": "SHARED",
+    }
+    if cuda.architectures:
+        variables["HOROVOD_BUILD_CUDA_CC_LIST"] = ",".join(map(str, cuda.architectures))
+    return variables
+
+
+def _compiler_wrapper(framework: Framework, compiler: tuple[str, ...]) -> str:
+    # Horovod asks for C++14, and the last -std wins. Only .cc files get it: nvcc calls this wrapper too.
+    # xla_mpi_ops.cc includes headers that TensorFlow no longer ships; without the macro it is empty.
+    standard = 20 if framework.name == "torch" and Version(framework.version).release >= (2, 14) else 17
+    return f"""\
+extra=
+for argument; do
+    case $argument in
+        */xla_mpi_ops.cc) extra="-std=c++{standard} -g0 -UTENSORFLOW_VERSION" ;;
+        *.cc) extra="-std=c++{standard} -g0" ;;
+    esac
+done
+exec {shlex.join(compiler)} "$@" $extra
+"""
+
+
+def _cmake_wrapper(build: Build, cmake: str, python: str) -> str:
+    options = [
+        f"-DMPI_CXX_COMPILER={build.mpi.compiler}",
+        "-DMPI_CXX_SKIP_MPICXX=ON",
+        f"-DPYTHON_EXECUTABLE:FILEPATH={python}",
+    ]
+    if build.cuda is None:
+        options.append("-DCMAKE_CUDA_COMPILER=NOTFOUND")  # a stray nvcc must not break a CPU build
+    return f"""\
+[ "$1" = --build ] && exec {shlex.quote(cmake)} "$@"
+exec {shlex.quote(cmake)} "$@" {shlex.join(options)}
+"""
+
+
+def _python_wrapper(build: Build) -> str:
+    # Horovod has no setting for a CPU build against a CUDA PyTorch: it asks Python, so this answers.
+    answer = "" if build.cuda else "case $2 in *'import CUDA_HOME'*) echo False; exit ;; esac\n"
+    return f'{answer}exec {shlex.quote(sys.executable)} "$@"\n'
+
+
+def _script(path: Path, body: str) -> str:
+    path.write_text(f"#!/bin/sh\n{body}")
+    path.chmod(0o755)
+    return str(path)
+
+
+def _jobs() -> int:
+    """At most eight compilers, as a login node is shared, and no more than its memory holds."""
+    fit_in_memory = int(psutil.virtual_memory().available // _BYTES_PER_COMPILER)
+    return max(1, min(8, len(os.sched_getaffinity(0)), fit_in_memory))

@@ -1,0 +1,48 @@
+"""Proves an installation by training on two ranks, whose weights must end identical."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from mpibench.errors import MpibenchError
+from mpibench.horovod_build.build import Build
+from mpibench.horovod_build.toolchain import find_program
+from mpibench.launching import RUN_ANYWHERE
+
+_TIMEOUT_SECONDS = 300
+
+
+def check_on_two_ranks(build: Build) -> None:
+    """On the CPU, as a login node has no GPU."""
+    train = ["-m", "mpibench.train", "--framework", build.framework.name, "--sync", "horovod"]
+    train += ["--model", "lenet", "--steps", "3", "--threads", "1"]
+    by_hand = f"To check it inside a job, run `srun -n 2 python {' '.join(train)}`."
+    beside_compiler = Path(build.mpi.compiler).with_name("mpiexec")
+    launcher = find_program(str(beside_compiler), "mpiexec", "mpirun")
+    if launcher is None:
+        raise MpibenchError(f"Horovod is installed, but unchecked: there is no mpiexec here. {by_hand}")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(
+            [launcher, "-n", "2", sys.executable, *train, "--device", "cpu", "--output", folder],
+            env=RUN_ANYWHERE | dict(os.environ),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        ) as launch,
+    ):
+        try:
+            output, _ = launch.communicate(timeout=_TIMEOUT_SECONDS)
+        except subprocess.TimeoutExpired:
+            launch.terminate()  # unlike a kill, this lets the launcher end its ranks
+            output = f"It did not finish in {_TIMEOUT_SECONDS} s."
+        if launch.wait() or not any(Path(folder).glob("*.h5")):
+            tail = "\n".join(output.strip().splitlines()[-20:])
+            raise MpibenchError(
+                f"Horovod is installed, but two ranks could not train with {build.framework.name}:\n{tail}\n"
+                f"If this node does not allow MPI jobs, pass --no-check. {by_hand}"
+            )

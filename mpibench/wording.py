@@ -1,0 +1,19 @@
+"""Numbers as people read them."""
+
+import math
+
+
+def number(value: float) -> str:
+    """At least three significant digits, and never an exponent."""
+    if not math.isfinite(value) or value == 0:
+        return f"{value:g}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def quality(metric: str, value: float, dataset: str) -> str:
+    shown = f"{value:.1%}" if metric == "accuracy" else number(value)
+    return f"{metric} {shown}{' on synthetic data' if dataset == 'synthetic' else ''}"
