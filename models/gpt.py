@@ -1,0 +1,36 @@
+"""A GPT-2 style decoder with tied embeddings, by default small enough for a laptop."""
+
+from mpibench.workload import LanguageModelling, Recipe, Workload
+from mpibench.workload.layers import (
+    Activation,
+    CausalAttention,
+    Dense,
+    LayerNorm,
+    Positions,
+    Residual,
+    Sequence,
+    TiedEmbedding,
+)
+
+
+def workload(
+    vocabulary: int = 10_000, context: int = 64, width: int = 128, depth: int = 4, heads: int = 4
+) -> Workload:
+    """GPT-2 small is vocabulary=50257,context=1024,width=768,depth=12,heads=12."""
+    back = Dense(width, init=0.02 / (2 * depth) ** 0.5)  # smaller, as each one adds to the residual stream
+    block = Sequence(
+        Residual(Sequence(LayerNorm(), Dense(3 * width, init=0.02), CausalAttention(heads), back)),
+        Residual(Sequence(LayerNorm(), Dense(4 * width, init=0.02), Activation("gelu"), back)),
+    )
+    network = TiedEmbedding(vocabulary, width, Sequence(Positions(), *[block] * depth, LayerNorm()))
+    recipe = Recipe(
+        optimizer="adamw",
+        lr=6e-4,
+        beta2=0.95,
+        weight_decay=0.1,
+        clip_norm=1,
+        batch_size=16,
+        base_batch_size=16,
+        lr_scaling="sqrt",
+    )
+    return Workload(LanguageModelling(vocabulary, context), network, recipe)

@@ -1,0 +1,88 @@
+"""Derives command-line flags from the declarations in settings.py."""
+
+import argparse
+import math
+from collections.abc import Mapping
+from typing import Any, get_args
+
+import msgspec
+import msgspec.inspect as types
+
+from mpibench.errors import BadInput
+from mpibench.settings import Settings
+
+_FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Flags that are not given stay out of the namespace, so that Settings alone holds the defaults."""
+    group: Any = parser
+    for name, field in _FIELDS.items():
+        about, kind = get_args(field.type)[-1], _kind(name)
+        if about.extra["heading"]:
+            group = parser.add_argument_group(about.extra["heading"])
+        options: dict[str, Any] = {"metavar": about.extra["metavar"], "help": about.description}
+        if field.default not in (None, msgspec.NODEFAULT):
+            options["help"] += f" (default: {field.default})"
+        if isinstance(kind, types.LiteralType):
+            options["choices"] = kind.values
+        elif isinstance(kind, types.BoolType):
+            options = {"action": "store_true", "help": about.description}
+        elif isinstance(kind, types.DictType):
+            options["action"] = "append"
+        group.add_argument(flag(name), default=argparse.SUPPRESS, **options)
+
+
+def settings_from_flags(given: Mapping[str, Any]) -> Settings:
+    settings = Settings(**{name: _convert(name, given[name]) for name in _FIELDS if name in given})
+    settings.check()
+    return settings
+
+
+def _convert(name: str, given: Any) -> Any:
+    text = ",".join(given) if isinstance(given, list) else given
+    try:
+        return msgspec.convert(_parse(_kind(name), text), _FIELDS[name].type)
+    except (msgspec.ValidationError, ValueError):
+        raise BadInput(f"{flag(name)} takes {expected(name)}, not '{text}'.") from None
+
+
+def _parse(kind: types.Type, text: Any) -> Any:
+    match kind:
+        case types.IntType() | types.FloatType():
+            return _number(text)
+        case types.VarTupleType():
+            return [_number(word) for word in text.split(",")]
+        case types.DictType():
+            pairs = (pair.partition("=") for pair in text.split(","))
+            return {name.strip(): _number(word) for name, _, word in pairs}
+    return text
+
+
+def _number(text: str) -> int | float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(text)
+    return int(value) if value.is_integer() else value
+
+
+def expected(name: str) -> str:
+    """The values that a setting takes, in words."""
+    match _kind(name):
+        case types.IntType(ge=least):
+            return f"a whole number, {least} or more"
+        case types.FloatType(gt=above, lt=below):
+            return "a number " + ("above 0" if above == 0 else "from 0 to below 1" if below else "from 0 up")
+        case types.VarTupleType():
+            return "whole numbers such as 0,2"
+        case _:
+            return "names with numbers, such as depth=4,width=256"
+
+
+def _kind(name: str) -> types.Type:
+    described = types.type_info(_FIELDS[name].type)
+    kind = described.type if isinstance(described, types.Metadata) else described
+    return kind.types[0] if isinstance(kind, types.UnionType) else kind

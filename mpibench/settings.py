@@ -1,0 +1,120 @@
+"""Every setting of a run, declared once. Its flag, its help and its key in a result file follow from here."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from mpibench.errors import BadInput
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Index = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Positive = Annotated[float, Meta(gt=0, le=1e9)]
+NotNegative = Annotated[float, Meta(ge=0, le=1e9)]
+Fraction = Annotated[float, Meta(ge=0, lt=1)]
+
+Optimizer = Literal["sgd", "adam", "adamw"]
+LrScaling = Literal["none", "linear", "sqrt"]
+LrSchedule = Literal["constant", "step", "cosine"]
+Sync = Literal["auto", "horovod", "mpi", "ddp", "grpc", "none"]
+
+EXCHANGES = {"torch": ("horovod", "mpi", "ddp", "none"), "tensorflow": ("horovod", "mpi", "grpc", "none")}
+
+
+def _about(text: str, metavar: str | None = None, *, heading: str | None = None) -> Meta:
+    return Meta(description=text, extra={"metavar": metavar, "heading": heading})
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What was asked for. None leaves the choice to the model's recipe or to the machine."""
+
+    model: Annotated[
+        str, _about("a name from `mpibench models`, or your own file", "NAME|FILE.py", heading="workload")
+    ] = "fcn5"
+    size: Annotated[
+        dict[str, int | float], _about("the model's sizes, such as resolution=224,classes=100", "NAME=N,...")
+    ] = {}
+    framework: Annotated[Literal["torch", "tensorflow"], _about("what runs the network")] = "torch"
+    seed: Annotated[Index, _about("fixes initial weights, sample order and synthetic data", "N")] = 0
+
+    dataset: Annotated[str, _about("a name from `mpibench data list`", "NAME", heading="data")] = "synthetic"
+    data_dir: Annotated[str | None, _about("where the data set lies", "DIR")] = None
+    data_mode: Annotated[
+        Literal["memory", "stream"], _about("hold the data once per node, or read it from disk at each step")
+    ] = "memory"
+    loaders: Annotated[Count, _about("threads per rank that read ahead when streaming", "N")] = 2
+
+    batch_size: Annotated[
+        Count | None, _about("samples per rank and step: weak scaling", "N", heading="batch and length")
+    ] = None
+    global_batch_size: Annotated[Count | None, _about("samples per step in all: strong scaling", "N")] = None
+    accumulate: Annotated[Count, _about("split each rank's batch into N passes, exchanging once", "N")] = 1
+    steps: Annotated[
+        Count | None, _about("measured steps, after the warm-up (default: 30 on CPUs, 300 on GPUs)", "N")
+    ] = None
+    epochs: Annotated[Count | None, _about("passes over the data, warm-up included", "N")] = None
+    epoch_size: Annotated[Count | None, _about("samples in an epoch (default: all)", "N")] = None
+    warmup_steps: Annotated[Index | None, _about("first steps, left out of rates (default: 5)", "N")] = None
+
+    optimizer: Annotated[
+        Optimizer | None, _about("the update rule", heading="optimizer (defaults: the model's recipe)")
+    ] = None
+    lr: Annotated[Positive | None, _about("learning rate at the base batch size", "X")] = None
+    base_batch_size: Annotated[Count | None, _about("the global batch that --lr is meant for", "N")] = None
+    lr_scaling: Annotated[LrScaling | None, _about("how the rate grows with the global batch")] = None
+    lr_warmup_epochs: Annotated[NotNegative | None, _about("length of the ramp to that rate", "E")] = None
+    lr_schedule: Annotated[LrSchedule | None, _about("how the rate falls after the ramp")] = None
+    momentum: Annotated[Fraction | None, _about("SGD's momentum, or Adam's first beta", "X")] = None
+    weight_decay: Annotated[NotNegative | None, _about("L2 penalty; decoupled for adamw", "X")] = None
+    clip_norm: Annotated[NotNegative | None, _about("largest norm of the averaged gradient; 0: any", "X")] = (
+        None
+    )
+
+    sync: Annotated[
+        Sync, _about("auto is horovod, or mpi where Horovod is not installed", heading="gradient exchange")
+    ] = "auto"
+    compression: Annotated[Literal["none", "fp16"], _about("the type in which gradients travel")] = "none"
+    interface: Annotated[str | None, _about("network interface (default: the fastest)", "NAME")] = None
+
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], _about("auto takes a GPU if one is visible", heading="execution")
+    ] = "auto"
+    gpus: Annotated[
+        tuple[Index, ...] | None, _about("a visible GPU for each rank of a node, such as 0,2", "IDS")
+    ] = None
+    threads: Annotated[Count | None, _about("threads per rank (default: its share of the cores)", "N")] = None
+    precision: Annotated[
+        Literal["fp32", "tf32", "bf16", "fp16"] | None,
+        _about("arithmetic (default: fp32, or the framework's own under --tuning stock)"),
+    ] = None
+    tuning: Annotated[Literal["tuned", "stock"], _about("stock leaves every library at its defaults")] = (
+        "tuned"
+    )
+    cpu_kernels: Annotated[
+        Literal["onednn", "generic"] | None, _about("vendor-tuned or plain (default: the framework's choice)")
+    ] = None
+    compile: Annotated[bool, _about("use torch.compile, or XLA in TensorFlow")] = False
+
+    output: Annotated[
+        str, _about("a .h5 file, or a folder in which to pick a free name", "PATH", heading="result")
+    ] = "results"
+
+    def check(self) -> None:
+        """Refuse the combinations that are wrong on any machine."""
+        if self.batch_size and self.global_batch_size:
+            raise BadInput("give --batch-size (per rank) or --global-batch-size (in total), not both.")
+        if self.steps and self.epochs:
+            raise BadInput("give --steps or --epochs, not both.")
+        if self.sync not in ("auto", *EXCHANGES[self.framework]):
+            choices = ", ".join(EXCHANGES[self.framework])
+            raise BadInput(f"--sync {self.sync} does not exist for {self.framework}, which has: {choices}.")
+        if self.device == "cpu" and self.gpus:
+            raise BadInput("--gpus has no meaning with --device cpu. Leave one of them out.")
+        if self.compression != "none" and self.sync == "none":
+            raise BadInput("--compression has no meaning with --sync none. Leave one of them out.")
+        if self.dataset == "synthetic" and self.data_dir:
+            raise BadInput("--data-dir needs --dataset to say what lies there; see `mpibench data list`.")
+
+    @property
+    def arithmetic(self) -> str:
+        """The precision in force; `default` is whatever the framework does by itself."""
+        return self.precision or ("fp32" if self.tuning == "tuned" else "default")

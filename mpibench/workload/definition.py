@@ -1,0 +1,75 @@
+"""A workload is a task, a network and a recipe."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from mpibench.errors import BadInput
+from mpibench.settings import Count, Fraction, LrScaling, LrSchedule, NotNegative, Optimizer, Positive
+from mpibench.workload.tasks import Adversarial, Task
+from mpibench.workload.tree import Layer, Node
+
+# A layer tree, or a function of no arguments that builds a torch.nn.Module or a Keras model.
+Network = Layer | Callable[[], Any]
+
+
+class Recipe(msgspec.Struct, frozen=True, kw_only=True):
+    """How a model trains unless flags of the same names say otherwise."""
+
+    lr: Positive = 0.01
+    base_batch_size: Count = 128  # the global batch that `lr` is meant for
+    batch_size: Count = 128  # per rank
+    lr_scaling: LrScaling = "linear"
+    lr_warmup_epochs: NotNegative = 1.0
+    lr_schedule: LrSchedule = "constant"
+    optimizer: Optimizer = "sgd"
+    momentum: Fraction = 0.9  # Adam's first beta
+    beta2: Fraction = 0.999
+    weight_decay: NotNegative = 0.0
+    clip_norm: NotNegative = 0.0  # 0 is no clipping
+
+    def __post_init__(self) -> None:
+        for entry in msgspec.structs.fields(self):
+            try:
+                msgspec.convert(getattr(self, entry.name), entry.type)
+            except msgspec.ValidationError as error:
+                raise BadInput(f"the recipe's {entry.name} is wrong: {error}.") from None
+
+
+@dataclass(frozen=True)
+class Workload:
+    task: Task
+    network: Network  # for an adversarial task, the generator
+    recipe: Recipe = field(default_factory=Recipe)
+    discriminator: Network | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.task, Task):
+            raise BadInput("a Workload's first argument is its task, such as Classification(shape, classes).")
+        if isinstance(self.task, Adversarial) != (self.discriminator is not None):
+            raise BadInput("an Adversarial task needs a discriminator, and no other task takes one.")
+        for network, (_, output) in zip(self.networks(), self.task.shapes, strict=True):
+            if isinstance(network, Node) and network.output_shape != output:
+                raise BadInput(f"the network gives shape {network.output_shape}; its task needs {output}.")
+            if not isinstance(network, Node) and (not callable(network) or _is_built(network)):
+                raise BadInput("give a layer tree, or a function that builds the network: `lambda: Net()`.")
+
+    def networks(self) -> list[Node | Callable[[], Any]]:
+        """Each network, traced if it is a layer tree."""
+        given = [self.network] if self.discriminator is None else [self.network, self.discriminator]
+        return [
+            network.trace(shape) if isinstance(network, Layer) else network
+            for network, (shape, _) in zip(given, self.task.shapes, strict=True)
+        ]
+
+    def training_flops(self) -> int | None:
+        """Per sample; unknown for a native network."""
+        flops = [network.forward_flops for network in self.networks() if isinstance(network, Node)]
+        return self.task.training_flops(flops) if len(flops) == len(self.task.shapes) else None
+
+
+def _is_built(network: object) -> bool:
+    # A network must be built after its rank has chosen a seed, a device and a precision.
+    return not isinstance(network, type) and (hasattr(network, "state_dict") or hasattr(network, "weights"))

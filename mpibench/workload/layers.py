@@ -1,0 +1,294 @@
+"""The layers from which a network is described once, for both frameworks."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from mpibench.errors import BadInput, unknown
+from mpibench.workload.tree import Init, Layer, Node, Shape, Weight
+
+Function = Literal["relu", "leaky_relu", "sigmoid", "tanh", "gelu"]
+LEAKY_SLOPE = 0.20000000298023224  # 0.2 in single precision, which is how TensorFlow always holds it
+NORM_EPSILON = 1e-5
+
+
+class Sequence(Layer):
+    """One layer after another; with none, the identity."""
+
+    def __init__(self, *layers: Layer) -> None:
+        self.layers = layers
+
+    def trace(self, shape: Shape) -> Node:
+        children, output = [], shape
+        for layer in self.layers:
+            children.append(layer.trace(output))
+            output = children[-1].output_shape
+        return Node(self, shape, output, children=tuple(children))
+
+
+@dataclass(frozen=True)
+class Residual(Layer):
+    """body(x) + shortcut(x); the shortcut defaults to x itself."""
+
+    body: Layer
+    shortcut: Layer | None = None
+
+    def trace(self, shape: Shape) -> Node:
+        body, shortcut = self.body.trace(shape), (self.shortcut or Sequence()).trace(shape)
+        if body.output_shape != shortcut.output_shape:
+            raise BadInput(f"a Residual cannot add shapes {body.output_shape} and {shortcut.output_shape}.")
+        return Node(self, shape, body.output_shape, children=(body, shortcut))
+
+
+class Concatenate(Layer):
+    """Branches over the same input, joined along the channels."""
+
+    def __init__(self, *branches: Layer) -> None:
+        self.branches = branches
+
+    def trace(self, shape: Shape) -> Node:
+        children = tuple(branch.trace(shape) for branch in self.branches)
+        shapes = [child.output_shape for child in children]
+        if len({each[:-1] for each in shapes}) != 1:
+            raise BadInput(f"Concatenate cannot join shapes {shapes}: only the channels may differ.")
+        return Node(self, shape, (*shapes[0][:-1], sum(each[-1] for each in shapes)), children=children)
+
+
+@dataclass(frozen=True)
+class Dense(Layer):
+    units: int
+    bias: bool = True
+    init: Init = "he"
+
+    def trace(self, shape: Shape) -> Node:
+        if len(shape) > 2:
+            raise BadInput(f"Dense cannot take an image of shape {shape}. Put Flatten() before it.")
+        weights = (Weight.drawn((self.units, shape[-1]), self.init), *_bias(self.bias, self.units))
+        return Node(self, shape, (*shape[:-1], self.units), weights, math.prod(shape) * self.units)
+
+
+@dataclass(frozen=True)
+class Conv(Layer):
+    filters: int
+    kernel: int
+    stride: int = 1
+    pad: int = 0
+    bias: bool = True
+    init: Init = "he"
+
+    def trace(self, shape: Shape) -> Node:
+        sides = _slide(self, shape)
+        kernel = Weight.drawn((self.filters, shape[2], self.kernel, self.kernel), self.init)
+        weights = (kernel, *_bias(self.bias, self.filters))
+        return Node(self, shape, (*sides, self.filters), weights, math.prod((*sides, *kernel.shape)))
+
+
+@dataclass(frozen=True)
+class ConvTranspose(Layer):
+    filters: int
+    kernel: int
+    stride: int = 1
+    pad: int = 0
+    bias: bool = True
+    init: Init = "he"
+
+    def trace(self, shape: Shape) -> Node:
+        height, width, channels = _image(self, shape)
+        sides = [(side - 1) * self.stride + self.kernel - 2 * self.pad for side in (height, width)]
+        kernel = Weight.drawn((channels, self.filters, self.kernel, self.kernel), self.init)
+        weights = (kernel, *_bias(self.bias, self.filters))
+        return Node(self, shape, (*sides, self.filters), weights, height * width * math.prod(kernel.shape))
+
+
+@dataclass(frozen=True)
+class MaxPool(Layer):
+    kernel: int
+    stride: int
+    pad: int = 0
+
+    def trace(self, shape: Shape) -> Node:
+        return Node(self, shape, (*_slide(self, shape), shape[2]))
+
+
+@dataclass(frozen=True)
+class AveragePool(Layer):
+    kernel: int
+    stride: int
+
+    def trace(self, shape: Shape) -> Node:
+        return Node(self, shape, (*_slide(self, shape), shape[2]))
+
+
+class GlobalAveragePool(Layer):
+    def trace(self, shape: Shape) -> Node:
+        return Node(self, shape, _image(self, shape)[2:])
+
+
+@dataclass(frozen=True)
+class PaddedShortcut(Layer):
+    """Subsamples, and adds channels of zeros: option A of He et al., arXiv:1512.03385."""
+
+    channels: int
+    stride: int
+
+    def trace(self, shape: Shape) -> Node:
+        height, width, _ = _image(self, shape)
+        return Node(self, shape, (-(-height // self.stride), -(-width // self.stride), self.channels))
+
+
+@dataclass(frozen=True)
+class Reshape(Layer):
+    """Elements keep their (height, width, channels) order in both frameworks."""
+
+    shape: Shape
+
+    def trace(self, shape: Shape) -> Node:
+        if math.prod(shape) != math.prod(self.shape):
+            raise BadInput(f"Reshape cannot turn shape {shape} into {self.shape}.")
+        return Node(self, shape, self.shape)
+
+
+class Flatten(Layer):
+    def trace(self, shape: Shape) -> Node:
+        return Reshape((math.prod(shape),)).trace(shape)
+
+
+@dataclass(frozen=True)
+class Activation(Layer):
+    function: Function
+
+    def __post_init__(self) -> None:
+        if self.function not in get_args(Function):
+            raise unknown("activation", self.function, get_args(Function))
+
+
+@dataclass(frozen=True)
+class Dropout(Layer):
+    """Each framework draws its own masks, so this is the one layer on which they differ."""
+
+    rate: float
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rate < 1:
+            raise BadInput(f"a dropout rate must be from 0 to below 1, not {self.rate}.")
+
+
+class BatchNorm(Layer):
+    """Statistics stay per rank."""
+
+    def trace(self, shape: Shape) -> Node:
+        if len(shape) == 2:
+            raise BadInput("BatchNorm takes images or vectors. Use LayerNorm on sequences.")
+        return Node(self, shape, shape, _gain_and_bias(shape[-1]))
+
+
+class LayerNorm(Layer):
+    def trace(self, shape: Shape) -> Node:
+        if len(shape) > 2:
+            raise BadInput("LayerNorm takes sequences or vectors. Use BatchNorm on images.")
+        return Node(self, shape, shape, _gain_and_bias(shape[-1]))
+
+
+@dataclass(frozen=True)
+class Embedding(Layer):
+    vocabulary: int
+    width: int
+    init: Init = 0.02
+
+    def trace(self, shape: Shape) -> Node:
+        table = Weight.drawn((self.vocabulary, self.width), self.init)
+        return Node(self, shape, (*shape, self.width), (table,))
+
+
+@dataclass(frozen=True)
+class TiedEmbedding(Layer):
+    """Embeds tokens, runs the body, and scores its output against the same table."""
+
+    vocabulary: int
+    width: int
+    body: Layer
+    init: Init = 0.02
+
+    def trace(self, shape: Shape) -> Node:
+        table = Weight.drawn((self.vocabulary, self.width), self.init)
+        body = self.body.trace((*shape, self.width))
+        work = math.prod((*shape, *table.shape))
+        return Node(self, shape, (*shape, self.vocabulary), (table,), work, (body,))
+
+
+@dataclass(frozen=True)
+class Positions(Layer):
+    """Adds a learned vector for each position of a sequence."""
+
+    init: Init = 0.01
+
+    def trace(self, shape: Shape) -> Node:
+        return Node(self, shape, shape, (Weight.drawn(shape, self.init),))
+
+
+@dataclass(frozen=True)
+class CausalAttention(Layer):
+    """Takes queries, keys and values side by side; each position sees itself and those before it."""
+
+    heads: int
+
+    def trace(self, shape: Shape) -> Node:
+        steps, width = shape[0], shape[-1] // 3
+        if shape[-1] % (3 * self.heads):
+            raise BadInput(f"a width of {width} cannot be shared evenly by {self.heads} attention heads.")
+        return Node(self, shape, (steps, width), multiply_adds=2 * steps * steps * width)
+
+
+@dataclass(frozen=True)
+class Lstm(Layer):
+    """One bias per gate. Every sample starts from a zero state."""
+
+    units: int
+
+    def trace(self, shape: Shape) -> Node:
+        gates, bound = 4 * self.units, self.units**-0.5
+        kernels = [Weight((gates, inputs), "uniform", bound) for inputs in (shape[-1], self.units)]
+        work = shape[0] * gates * (shape[-1] + self.units)
+        return Node(self, shape, (shape[0], self.units), (*kernels, *_bias(True, gates)), work)
+
+
+@dataclass(frozen=True)
+class SparseDense(Layer):
+    """A dense layer over sparse rows. `nonzeros`, their usual count, sets the initial scale and the FLOPs."""
+
+    units: int
+    nonzeros: int
+
+    def trace(self, shape: Shape) -> Node:
+        table = Weight((shape[0], self.units), "uniform", math.sqrt(1 / self.nonzeros))
+        return Node(self, shape, (self.units,), (table, *_bias(True, self.units)), self.nonzeros * self.units)
+
+
+def conv_norm(filters: int, kernel: int, stride: int = 1) -> Layer:
+    """A padded convolution followed by batch norm, which makes its bias needless."""
+    return Sequence(Conv(filters, kernel, stride, pad=kernel // 2, bias=False), BatchNorm())
+
+
+def _bias(wanted: bool, units: int) -> tuple[Weight, ...]:
+    return (Weight((units,), "constant", 0),) if wanted else ()
+
+
+def _gain_and_bias(units: int) -> tuple[Weight, ...]:
+    return (Weight((units,), "constant", 1), *_bias(True, units))
+
+
+def _image(layer: Layer, shape: Shape) -> Shape:
+    if len(shape) != 3:
+        raise BadInput(f"{type(layer).__name__} takes (height, width, channels), but is given {shape}.")
+    return shape
+
+
+def _slide(layer: Conv | MaxPool | AveragePool, shape: Shape) -> Shape:
+    pad = getattr(layer, "pad", 0)
+    sides = tuple((side + 2 * pad - layer.kernel) // layer.stride + 1 for side in _image(layer, shape)[:2])
+    if min(sides) < 1:
+        raise BadInput(
+            f"the input is too small: only {shape[0]}×{shape[1]} is left for a {layer.kernel}×{layer.kernel} "
+            f"{type(layer).__name__}. Raise the resolution."
+        )
+    return sides
