@@ -1,0 +1,61 @@
+"""Turns a rank's share of the order into batches, reading ahead where the data is streamed."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from mpibench.data.order import Order, held_out_shares
+from mpibench.data.samples import Dataset
+from mpibench.workload.tasks import Batch, Task
+
+Share = tuple[int, np.ndarray]
+T = TypeVar("T")
+_HELD_OUT_SEED = 2**31  # beyond any --seed: every run is judged on the same noise
+
+
+@dataclass(frozen=True)
+class Feed:
+    dataset: Dataset
+    task: Task
+    order: Order
+    rank: int
+    ranks: int
+    passes: int  # per step, for gradient accumulation
+    loaders: int  # 0 gathers in the training thread, which is quickest from memory
+
+    def training(self, steps: int) -> Iterator[list[Batch]]:
+        """For each step, one batch per pass."""
+        shares = itertools.islice(self.order.shares(self.rank, self.ranks), steps)
+        return _read_ahead(self._step_batches, shares, self.loaders)
+
+    def held_out(self) -> Iterator[Batch]:
+        size = self.order.global_batch_size // self.ranks // self.passes
+        shares = held_out_shares(len(self.dataset.held_out), size, self.rank, self.ranks)
+        return _read_ahead(self.held_out_batch, shares, self.loaders)
+
+    def held_out_batch(self, share: Share) -> Batch:
+        return self.task.batch(self.dataset.held_out.take(share[1]), _HELD_OUT_SEED, share[0])
+
+    def _step_batches(self, share: Share) -> list[Batch]:
+        position, indices = share
+        size = len(indices) // self.passes
+        return [
+            self.task.batch(self.dataset.train.take(indices[at : at + size]), self.order.seed, position + at)
+            for at in range(0, len(indices), size)
+        ]
+
+
+def _read_ahead(read: Callable[[Share], T], shares: Iterator[Share], threads: int) -> Iterator[T]:
+    if not threads:
+        yield from map(read, shares)
+        return
+    with ThreadPoolExecutor(threads, "mpibench-loader") as pool:
+        pending = deque(pool.submit(read, share) for share in itertools.islice(shares, 2 * threads))
+        while pending:
+            pending.extend(pool.submit(read, share) for share in itertools.islice(shares, 1))
+            yield pending.popleft().result()

@@ -1,0 +1,33 @@
+"""The one seeded order of samples, and each rank's part of it."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Order:
+    """Does not depend on the ranks: N ranks with batch b see what one rank sees with batch N·b."""
+
+    samples: int
+    global_batch_size: int
+    steps_per_epoch: int  # what does not fill a batch is left out, so that all ranks take equal steps
+    seed: int
+
+    def shares(self, rank: int, ranks: int) -> Iterator[tuple[int, np.ndarray]]:
+        """For each step: the position of this rank's first sample in the order, and its samples."""
+        batch_size = self.global_batch_size // ranks
+        length = self.steps_per_epoch * self.global_batch_size
+        for epoch in itertools.count():
+            order = np.random.default_rng([self.seed, epoch]).permutation(max(self.samples, length))
+            for start in range(rank * batch_size, length, self.global_batch_size):
+                yield epoch * length + start, order[start : start + batch_size] % self.samples
+
+
+def held_out_shares(samples: int, batch_size: int, rank: int, ranks: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Every sample goes to exactly one rank; padding a short share would count some twice."""
+    first, end = samples * rank // ranks, samples * (rank + 1) // ranks
+    for start in range(first, end, batch_size):
+        yield start, np.arange(start, min(start + batch_size, end))
