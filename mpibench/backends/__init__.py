@@ -1,0 +1,82 @@
+"""A backend per framework builds the network, runs a step and owns its gradient exchanges.
+
+Each is a package here that offers `has_cuda()`, `versions()`, `configure(setup)`, `make_trainer(setup)`,
+`gpu_stopwatch()` and `thread_count()`, and that holds one module per exchange in `exchanges/`.
+"""
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from mpibench.errors import BadInput
+from mpibench.rank.gpus import Gpu
+from mpibench.rank.network import Interface
+from mpibench.rank.stopwatch import Stopwatch
+from mpibench.rank.world import World
+from mpibench.settings import Settings
+from mpibench.workload.definition import Recipe, Workload
+from mpibench.workload.tasks import Batch
+from mpibench.workload.tree import Shape
+
+ADAM_EPSILON = 1e-8
+CLIP_EPSILON = 1e-6
+GREY = (0.299, 0.587, 0.114)  # ITU-R BT.601, as Pillow converts
+
+
+@dataclass(frozen=True)
+class Setup:
+    settings: Settings
+    workload: Workload
+    recipe: Recipe  # with the flags applied
+    world: World
+    sync: str  # never auto
+    threads: int
+    gpu: Gpu | None = None
+    interface: Interface | None = None
+
+    @property
+    def tuned_for_cpu(self) -> bool:
+        return self.settings.tuning == "tuned" and self.gpu is None
+
+
+def exchange_class(setup: Setup) -> Any:
+    package = f"mpibench.backends.{setup.settings.framework}.exchanges"
+    return importlib.import_module(f"{package}.{setup.sync}").EXCHANGE
+
+
+def check_gpu_precision(setup: Setup, compute_capability: tuple[int, int]) -> None:
+    if setup.settings.precision in ("tf32", "bf16") and compute_capability < (8, 0):
+        raise BadInput(f"this GPU is too old for {setup.settings.precision}. Use fp32 or fp16.")
+
+
+def check_output_shape(given: Shape, wanted: Shape) -> None:
+    if given != wanted:
+        raise BadInput(f"the network gives shape {given} for each sample; its task needs {wanted}.")
+
+
+class Trainer(Protocol):
+    stopwatch: Stopwatch
+    library: str | None  # what carries the gradients: mpi, nccl, gloo or grpc
+    facts: dict[str, str | bool]  # how they travel, for the result file
+    tuning: dict[str, str]
+    parameters: int  # trainable ones
+
+    def rehearse(self, batch: Batch) -> None:
+        """Refuse a user's network that does not fit its task. Changes nothing, and calls no collective."""
+
+    def connect(self) -> None:
+        """Attach the exchange. Collective, unlike construction, which may fail on any one rank."""
+
+    def step(self, batches: Sequence[Batch], learning_rate: float) -> None:
+        """One update from these passes, timed on the stopwatch. It must not wait for a GPU."""
+
+    def predict(self, batch: Batch) -> np.ndarray:
+        """What the task's `evidence` takes. Calls no collective, as ranks have unequal shares."""
+
+    def weights(self) -> list[np.ndarray]:
+        """The trainable ones; for a layer tree, in its order and layout."""
+
+    def peak_device_bytes(self) -> int | None: ...

@@ -1,0 +1,32 @@
+"""Sums host arrays over the world with mpi4py: the `mpi` exchange of both frameworks."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+_PIECE_BYTES = 2**20  # small enough for MPI's scratch buffer to stay in the cache
+
+
+def sum_in_place(comm: Any, array: np.ndarray, in_pieces: bool) -> None:
+    """`array` is flat and contiguous."""
+    length = _PIECE_BYTES // array.itemsize if in_pieces else 2**30
+    for start in range(0, len(array), length):
+        piece = array[start : start + length]
+        if array.dtype == np.float16:
+            comm.Allreduce(MPI.IN_PLACE, [piece, MPI.UINT16_T], _half_sum())
+        else:
+            comm.Allreduce(MPI.IN_PLACE, piece)
+
+
+@cache
+def _half_sum() -> MPI.Op:
+    """MPI has no 16-bit float."""
+
+    def add(incoming: Any, total: Any, _: MPI.Datatype) -> None:
+        result = np.frombuffer(total, np.float16)
+        with np.errstate(over="ignore", invalid="ignore"):  # loss scaling overflows on purpose
+            result += np.frombuffer(incoming, np.float16)
+
+    return MPI.Op.Create(add, commute=True)

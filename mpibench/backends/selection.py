@@ -1,0 +1,51 @@
+"""Imports the one framework that was chosen, and settles what `--sync auto` means."""
+
+import importlib
+import importlib.util
+import os
+from pathlib import Path
+from types import ModuleType
+
+from mpibench.errors import BadInput
+from mpibench.settings import Settings
+
+_REBUILD = "Run `mpibench install-horovod`, or pass --sync mpi."
+
+
+def configure_environment(settings: Settings) -> None:
+    """What frameworks read when they are imported, which a user's model file may be the first to do."""
+    if settings.framework == "tensorflow":
+        os.environ["KERAS_BACKEND"] = "tensorflow"
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+        if settings.cpu_kernels:
+            os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(settings.cpu_kernels == "onednn"))
+
+
+def load_backend(name: str) -> ModuleType:
+    if importlib.util.find_spec(name) is None:
+        raise BadInput(f"{name} is not installed. Run `pip install {name}`, or load your site's module.")
+    return importlib.import_module(f"mpibench.backends.{name}")
+
+
+def why_no_horovod(framework: str, on_gpu: bool) -> str | None:
+    """None if Horovod can be used. A broken installation is an error, never a reason to fall back."""
+    spec = importlib.util.find_spec("horovod")
+    if spec is None or spec.origin is None:
+        return "Horovod is not installed"
+    if not any((Path(spec.origin).parent / framework).glob("mpi_lib*.so")):
+        return f"Horovod is not built for {framework}"
+    try:
+        horovod = importlib.import_module(f"horovod.{framework}")
+        with_mpi, with_cuda = horovod.mpi_built(), horovod.cuda_built()
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise BadInput(f"Horovod does not load with this {framework} ({cause}). {_REBUILD}") from None
+    if not with_mpi:
+        return "Horovod is built without MPI"
+    return "Horovod is built without CUDA" if on_gpu and not with_cuda else None
+
+
+def resolve_sync(asked: str, obstacle: str | None) -> str:
+    if asked == "horovod" and obstacle:
+        raise BadInput(f"--sync horovod cannot run: {obstacle}. {_REBUILD}")
+    return asked if asked != "auto" else "mpi" if obstacle else "horovod"

@@ -1,0 +1,30 @@
+"""Horovod's allreduce on each gradient, as its DistributedGradientTape places it.
+
+Its Keras DistributedOptimizer is no use: under Keras 3 it raises nothing, and the ranks diverge.
+"""
+
+import horovod.tensorflow as hvd
+import tensorflow as tf
+
+from mpibench.backends import Setup
+from mpibench.backends.horovod_world import start_horovod
+from mpibench.backends.tensorflow.exchanges import Exchange
+
+
+class HorovodExchange(Exchange):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.library = "nccl" if setup.gpu and hvd.nccl_built() else "mpi"
+        self.sums = setup.tuned_for_cpu
+        if self.sums:
+            self.tuning["horovod_op"] = "Sum"
+
+    @staticmethod
+    def start(setup: Setup) -> None:
+        start_horovod(hvd, setup.world)
+
+    def reduce(self, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
+        return [hvd.allreduce(gradient, op=hvd.Sum if self.sums else hvd.Average) for gradient in gradients]
+
+
+EXCHANGE = HorovodExchange

@@ -1,0 +1,174 @@
+"""One training step in TensorFlow."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from mpibench.backends import Setup, check_output_shape, exchange_class
+from mpibench.backends.tensorflow.deferred_stopwatch import DeferredStopwatch
+from mpibench.backends.tensorflow.network import Network, build
+from mpibench.backends.tensorflow.objectives import example_inputs, objectives, prepare
+from mpibench.backends.tensorflow.optimizer import Optimizer
+from mpibench.errors import BadInput
+from mpibench.rank.stopwatch import COMPUTE, DATA, SYNC, UPDATE, Stopwatch
+from mpibench.workload import layers
+from mpibench.workload.tasks import Batch
+from mpibench.workload.tree import Node
+
+
+@dataclass(frozen=True)
+class _Update:
+    gradients: Callable[..., tuple[tf.Tensor, list[tf.Tensor]]]  # of one pass, with its loss
+    optimizer: Optimizer
+
+
+class TensorFlowTrainer:
+    def __init__(self, setup: Setup) -> None:
+        self._setup, settings, self._task = setup, setup.settings, setup.workload.task
+        if settings.compile and self._task.data == "sparse":
+            raise BadInput("XLA cannot compile a network with sparse input. Leave --compile out.")
+        self.stopwatch = DeferredStopwatch() if setup.gpu else Stopwatch()
+
+        keras.utils.set_random_seed((settings.seed + 7919 * setup.world.rank) % 2**32)  # own dropout masks
+        described = zip(setup.workload.networks(), example_inputs(self._task), strict=True)
+        self.networks = [build(*pair, settings.seed, index) for index, pair in enumerate(described)]
+        self._variables = [variable for network in self.networks for variable in network.variables]
+        self.parameters = sum(variable.shape.num_elements() for variable in self._variables)
+        self._objectives = objectives(self._task, self.networks)
+        self._exchange = exchange_class(setup)(setup)
+        self._updates = [self._update(*pair) for pair in self._objectives.losses]
+
+        self.library: str | None = self._exchange.library
+        self.tuning: dict[str, str] = self._exchange.tuning
+        self.facts: dict[str, str | bool] = {
+            "sparse_gradients": "dense" if self._has_sparse_layer() else "none",
+            "staged_through_host": bool(setup.gpu) and self.library in ("mpi", "grpc"),
+        }
+        self._graph: Callable[..., Any] | None = None
+        self._predict = tf.function(
+            lambda batch: self._objectives.predict(*prepare(self._task, batch)), autograph=False
+        )
+
+    def rehearse(self, batch: Batch) -> None:
+        described = self._setup.workload.networks()
+        for given, network, example, (_, shape) in zip(
+            described, self.networks, example_inputs(self._task), self._task.shapes, strict=True
+        ):
+            if not network.variables:
+                raise BadInput("the network has no trainable parameters.")
+            if not isinstance(given, Node):
+                output = network.forward(example, False)
+                if not tf.is_tensor(output):
+                    raise BadInput(
+                        f"the network returns a {type(output).__name__}. It must return one tensor."
+                    )
+                check_output_shape(tuple(output.shape[1:]), shape)
+
+    def connect(self) -> None:
+        for variable in self._variables:
+            values = np.array(variable.numpy())
+            self._setup.world.comm.Bcast(values)
+            variable.assign(values)
+
+    def step(self, batches: Sequence[Batch], learning_rate: float) -> None:
+        if self._graph is None:
+            self._graph = self._traced(batches)
+        arguments = [tf.constant(array) for batch in batches for array in batch]
+        if self._setup.gpu:
+            self.stopwatch.end_step(self._graph(np.float32(learning_rate), *arguments)[0])
+            return
+        self.stopwatch.lap(DATA)
+        loss, stamps = self._graph(np.float32(learning_rate), *arguments)
+        phases = [DATA, *[COMPUTE, SYNC, UPDATE] * len(self._updates)]
+        spans = np.diff(stamps.numpy()).tolist()
+        for phase, seconds in zip(phases, spans, strict=True):
+            self.stopwatch.add(phase, seconds)
+        self.stopwatch.end_step(loss)
+
+    def predict(self, batch: Batch) -> np.ndarray:
+        # A graph for each shape would be traced anew for every sparse batch.
+        specs = [tf.TensorSpec((None, *array.shape[1:]), array.dtype) for array in batch]
+        return np.asarray(self._predict.get_concrete_function(specs)(list(batch)))
+
+    def weights(self) -> list[np.ndarray]:
+        return [
+            array
+            for network in self.networks
+            for array in network.in_tree_layout([variable.numpy() for variable in network.variables])
+        ]
+
+    def peak_device_bytes(self) -> int | None:
+        return int(tf.config.experimental.get_memory_info("GPU:0")["peak"]) if self._setup.gpu else None
+
+    def _traced(self, batches: Sequence[Batch]) -> Callable[..., Any]:
+        """The step as a graph over the rate and every pass's arrays. Only sparse rows vary in length."""
+        width, varying = len(batches[0]), (1, 2) if self._task.data == "sparse" else ()
+        specs = [
+            tf.TensorSpec([None] if n in varying else a.shape, a.dtype) for n, a in enumerate(batches[0])
+        ]
+
+        def flat_step(rate: tf.Tensor, *arrays: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            return self._step(rate, [arrays[start : start + width] for start in range(0, len(arrays), width)])
+
+        graph: Callable[..., Any] = tf.function(flat_step, autograph=False).get_concrete_function(
+            tf.TensorSpec((), tf.float32), *specs * len(batches)
+        )
+        return graph
+
+    def _step(self, rate: tf.Tensor, batches: list[Sequence[tf.Tensor]]) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the loss, and the time at the start and at the end of each phase."""
+        stamps = [tf.timestamp()]
+
+        def stamp(after: Any) -> Any:
+            with tf.control_dependencies([stamps[-1], *tf.nest.flatten(after, expand_composites=True)]):
+                stamps.append(tf.timestamp())
+            return tf.control_dependencies(stamps[-1:])
+
+        with tf.control_dependencies(stamps):
+            passes = [prepare(self._task, batch) for batch in batches]
+        losses, ready = [], stamp(passes)
+        for update in self._updates:
+            with ready:
+                total: list[tf.Tensor] = []
+                for batch in passes:
+                    with tf.control_dependencies(total):  # one pass at a time, or memory is not saved
+                        loss, gradients = update.gradients(*batch)
+                    total = [a + b for a, b in zip(total, gradients, strict=True)] if total else gradients
+                    losses.append(loss)
+            # Horovod's operations wait for single gradients, not for this stamp, and so overlap the backward
+            # pass. Those with side effects, such as the call into mpi4py, keep their place after it.
+            stamp(total)
+            averaged = self._exchange.average(total)
+            with stamp(averaged):
+                applied = update.optimizer.apply(averaged, rate)
+            ready = stamp(applied)
+        return tf.add_n(losses) / len(passes), tf.stack(stamps)
+
+    def _update(self, network: Network, loss_of: Callable[..., tf.Tensor]) -> _Update:
+        settings = self._setup.settings
+        optimizer = Optimizer(self._setup.recipe, network.variables, settings.precision == "fp16")
+        divisor = settings.accumulate * (self._setup.world.size if self._exchange.sums else 1)
+
+        def gradients(*batch: Any) -> tuple[tf.Tensor, list[tf.Tensor]]:
+            with tf.GradientTape() as tape:
+                loss = loss_of(*batch)
+                target = optimizer.scaled(loss / divisor)
+            found = tape.gradient(target, network.variables, unconnected_gradients="zero")
+            if any(isinstance(gradient, tf.IndexedSlices) for gradient in found):
+                self.facts["sparse_gradients"] = "dense"
+            return loss, [tf.convert_to_tensor(gradient) for gradient in found]
+
+        # Only this part is compiled: Horovod's operations do not run under XLA.
+        compiled = (
+            tf.function(gradients, jit_compile=True, autograph=False) if settings.compile else gradients
+        )
+        return _Update(compiled, optimizer)
+
+    def _has_sparse_layer(self) -> bool:
+        trees = [network for network in self._setup.workload.networks() if isinstance(network, Node)]
+        lookups = layers.Embedding | layers.TiedEmbedding | layers.SparseDense
+        return any(isinstance(node.layer, lookups) for tree in trees for node in tree.walk())

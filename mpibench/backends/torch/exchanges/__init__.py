@@ -1,0 +1,66 @@
+"""Gradient exchanges for PyTorch. Each module names its class as EXCHANGE."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from mpibench.backends import Setup
+from mpibench.backends.torch.network import trainable
+from mpibench.rank.stopwatch import COMPUTE, Stopwatch
+
+
+class Loss(nn.Module):
+    """A loss as a module that owns only the network which it trains, as DDP needs for a GAN."""
+
+    def __init__(self, network: nn.Module, function: Callable[..., Tensor], skips_parameters: bool) -> None:
+        super().__init__()
+        self.network, self._function, self.skips_parameters = network, function, skips_parameters
+
+    def forward(self, *batch: Tensor) -> Tensor:
+        return self._function(*batch)
+
+
+class Exchange:
+    """After `backward` and `wait`, each gradient is the mean over all ranks and passes.
+
+    By itself it exchanges nothing.
+    """
+
+    library: str | None = None
+    sums = (
+        False  # rather than averages; the loss is then divided by the ranks, which saves a pass over memory
+    )
+
+    def __init__(
+        self, setup: Setup, loss: Loss, optimizer: torch.optim.Optimizer, stopwatch: Stopwatch
+    ) -> None:
+        self.setup, self.loss, self.stopwatch = setup, loss, stopwatch
+        self.parameters = trainable(loss)
+        self.tuning: dict[str, str] = {}
+        self.attach(optimizer)
+
+    @staticmethod
+    def start(setup: Setup) -> None:
+        """Start the library, once per process and before any network exists."""
+
+    def attach(self, optimizer: torch.optim.Optimizer) -> None:
+        """Hook into the network, and give every rank the weights of rank 0."""
+
+    def backward(self, passes: Sequence[list[Tensor]], scale: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """Compute the gradients, lap the compute phase, and return each pass's loss."""
+        losses = [self.one_pass(self.loss, batch, scale, len(passes)) for batch in passes]
+        self.stopwatch.lap(COMPUTE)
+        return losses
+
+    def one_pass(
+        self, module: nn.Module, batch: list[Tensor], scale: Callable[[Tensor], Tensor], passes: int
+    ) -> Tensor:
+        loss = module(*batch)
+        divisor = passes * (self.setup.world.size if self.sums else 1)
+        # `inputs` keeps a generator's loss from reaching the discriminator's gradients and their hooks.
+        scale(loss / divisor if divisor > 1 else loss).backward(inputs=self.parameters)
+        return loss.detach()
+
+    def wait(self) -> None:
+        """Return once the gradients have arrived."""

@@ -1,0 +1,59 @@
+"""PyTorch's DistributedDataParallel: NCCL on GPUs, Gloo on CPUs. MPI only introduces the ranks."""
+
+import atexit
+import os
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, distributed
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+from mpibench.backends import Setup
+from mpibench.backends.torch.exchanges import Exchange
+from mpibench.rank.stopwatch import COMPUTE
+
+
+class DdpExchange(Exchange):
+    @staticmethod
+    def start(setup: Setup) -> None:
+        if distributed.is_initialized():
+            return
+        world, interface = setup.world, setup.interface
+        assert interface is not None
+        os.environ["GLOO_SOCKET_IFNAME"] = interface.name
+        store = None
+        if world.rank == 0:  # port 0 lets the kernel pick a free one
+            store = distributed.TCPStore(interface.address, 0, world.size, True, wait_for_workers=False)
+        address, port = world.comm.bcast(store and (interface.address, store.port))
+        store = store or distributed.TCPStore(address, port, world.size)
+        backend = "nccl" if setup.gpu else "gloo"
+        distributed.init_process_group(backend, store=store, rank=world.rank, world_size=world.size)
+        atexit.register(distributed.destroy_process_group)
+
+    def attach(self, optimizer: torch.optim.Optimizer) -> None:
+        self.library = "nccl" if self.setup.gpu else "gloo"
+        if self.setup.tuned_for_cpu:
+            self.tuning["ddp"] = "gradient_as_bucket_view"
+        self._ddp = torch.nn.parallel.DistributedDataParallel(
+            self.loss,
+            broadcast_buffers=False,  # batch norm stays per rank, as under the other exchanges
+            gradient_as_bucket_view=self.setup.tuned_for_cpu,
+            find_unused_parameters=self.loss.skips_parameters,
+        )
+        if self.setup.settings.compression == "fp16":
+            self._ddp.register_comm_hook(None, fp16_compress_hook)
+
+    def backward(self, passes: Sequence[list[Tensor]], scale: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        with self._ddp.no_sync():
+            losses = [self.one_pass(self._ddp, batch, scale, len(passes)) for batch in passes[:-1]]
+        return [*losses, self.one_pass(self._ddp, passes[-1], lambda x: self._timed(scale(x)), len(passes))]
+
+    def _timed(self, loss: Tensor) -> Tensor:
+        # DDP waits for its reductions in a callback at the end of backward(). One that is queued earlier
+        # runs just before it, which is where computing ends and waiting begins.
+        engine = torch.autograd.Variable._execution_engine
+        loss.register_hook(lambda _: engine.queue_callback(lambda: self.stopwatch.lap(COMPUTE)))
+        return loss
+
+
+EXCHANGE = DdpExchange

@@ -1,0 +1,5 @@
+"""The compute-only control: each rank trains by itself, so the replicas drift apart."""
+
+from mpibench.backends.torch.exchanges import Exchange
+
+EXCHANGE = Exchange

@@ -1,0 +1,158 @@
+"""One training step in PyTorch."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mpibench.backends import ADAM_EPSILON, Setup, check_output_shape, exchange_class
+from mpibench.backends.torch.cuda_stopwatch import CudaStopwatch
+from mpibench.backends.torch.exchanges import Exchange, Loss
+from mpibench.backends.torch.network import SparseDense, build, trainable
+from mpibench.backends.torch.objectives import network_input, objectives
+from mpibench.errors import BadInput
+from mpibench.rank.stopwatch import DATA, SYNC, UPDATE, Stopwatch
+from mpibench.workload.tasks import Batch
+from mpibench.workload.tree import Node, Shape
+
+_LOW_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class _Update:
+    exchange: Exchange
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler
+
+
+class TorchTrainer:
+    def __init__(self, setup: Setup) -> None:
+        self._setup, settings = setup, setup.settings
+        self._device = torch.device("cuda", setup.gpu.index) if setup.gpu else torch.device("cpu")
+        self.tuning = {"optimizer": "fused"} if settings.tuning == "tuned" else {}
+        self.stopwatch = CudaStopwatch() if setup.gpu else Stopwatch()
+
+        torch.manual_seed(settings.seed)  # so that a native network starts the same on every rank
+        self.networks = nn.ModuleList(
+            build(network, settings.seed, index) for index, network in enumerate(setup.workload.networks())
+        ).to(self._device)
+        torch.manual_seed(settings.seed + 2**32 * setup.world.rank)  # but draws its own dropout masks
+        self.facts: dict[str, str | bool] = {"sparse_gradients": _densify(self.networks)}
+        self._objectives = objectives(setup.workload.task, list(self.networks))
+        self.parameters = sum(parameter.numel() for parameter in trainable(self.networks))
+        self.library: str | None = None
+
+    def rehearse(self, batch: Batch) -> None:
+        workload = self._setup.workload
+        if all(isinstance(network, Node) for network in workload.networks()):
+            return
+        with ExitStack() as hooks:
+            for network, (_, shape) in zip(self.networks, workload.task.shapes, strict=True):
+                if not trainable(network):
+                    raise BadInput("the network has no trainable parameters.")
+                hooks.enter_context(network.register_forward_hook(partial(_check_output, shape)))
+            self.networks.eval()  # leaves batch norm's statistics as they are
+            with self._autocast():
+                for network, loss in self._objectives.losses:
+                    gradients = torch.autograd.grad(
+                        loss(*self._on_device(batch)), trainable(network), allow_unused=True
+                    )
+                    if any(gradient is None for gradient in gradients):
+                        self.facts["unused_parameters"] = True
+            self.networks.train()
+
+    def connect(self) -> None:
+        setup = self._setup
+        self._updates = [self._update(exchange_class(setup), *pair) for pair in self._objectives.losses]
+        self.library = self._updates[0].exchange.library
+        self.facts["staged_through_host"] = bool(setup.gpu) and self.library == "mpi"
+        self.tuning |= self._updates[0].exchange.tuning
+
+    def step(self, batches: Sequence[Batch], learning_rate: float) -> None:
+        passes = [self._on_device(batch) for batch in batches]
+        self.stopwatch.lap(DATA)
+        losses = []
+        for update in self._updates:
+            update.optimizer.zero_grad()
+            losses += update.exchange.backward(passes, update.scaler.scale)
+            update.exchange.wait()
+            self.stopwatch.lap(SYNC)
+            self._apply(update, learning_rate)
+            self.stopwatch.lap(UPDATE)
+        self.stopwatch.end_step(losses[0] if len(losses) == 1 else torch.stack(losses).sum() / len(passes))
+
+    def predict(self, batch: Batch) -> np.ndarray:
+        self.networks.eval()
+        with torch.no_grad(), self._autocast():
+            predictions = self._objectives.predict(*self._on_device(batch))
+        self.networks.train()
+        return predictions.cpu().numpy()
+
+    def weights(self) -> list[np.ndarray]:
+        return [parameter.detach().float().cpu().numpy() for parameter in trainable(self.networks)]
+
+    def peak_device_bytes(self) -> int | None:
+        return torch.cuda.max_memory_allocated() if self._setup.gpu else None
+
+    def _update(self, kind: type[Exchange], network: nn.Module, loss: Callable[..., Tensor]) -> _Update:
+        def at_precision(*batch: Tensor) -> Tensor:
+            with self._autocast():
+                return loss(*batch)
+
+        optimizer = _optimizer(self._setup, trainable(network))
+        function = torch.compile(at_precision) if self._setup.settings.compile else at_precision
+        module = Loss(network, function, skips_parameters="unused_parameters" in self.facts)
+        scaler = torch.amp.GradScaler(self._device.type, enabled=self._setup.settings.precision == "fp16")
+        return _Update(kind(self._setup, module, optimizer, self.stopwatch), optimizer, scaler)
+
+    def _apply(self, update: _Update, learning_rate: float) -> None:
+        # All of this follows the exchange, so every rank clips alike and skips the same overflowed steps.
+        if self._setup.recipe.clip_norm:
+            update.scaler.unscale_(update.optimizer)
+            nn.utils.clip_grad_norm_(update.exchange.parameters, self._setup.recipe.clip_norm)
+        update.optimizer.param_groups[0]["lr"] = learning_rate
+        update.scaler.step(update.optimizer)
+        update.scaler.update()
+
+    def _autocast(self) -> torch.autocast:
+        dtype = _LOW_PRECISION.get(self._setup.settings.arithmetic)
+        return torch.autocast(self._device.type, dtype, enabled=dtype is not None)
+
+    def _on_device(self, batch: Batch) -> list[Tensor]:
+        tensors = [torch.from_numpy(array) for array in batch]
+        if self._setup.gpu:  # a copy from pageable memory would wait for the GPU
+            tensors = [tensor.pin_memory().to(self._device, non_blocking=True) for tensor in tensors]
+        if shape := getattr(self._setup.workload.task, "shape", None):
+            tensors[0] = network_input(tensors[0], shape)
+        return tensors
+
+
+def _check_output(shape: Shape, network: nn.Module, inputs: object, output: object) -> None:
+    if not isinstance(output, Tensor):
+        raise BadInput(f"the network returns a {type(output).__name__}. It must return one tensor.")
+    check_output_shape(tuple(output.shape[1:]), (shape[2], *shape[:2]) if len(shape) == 3 else shape)
+
+
+def _optimizer(setup: Setup, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    recipe = setup.recipe
+    # On a GPU, only a fused optimizer skips an overflowed fp16 step without the host waiting to hear of it.
+    fused = True if setup.settings.tuning == "tuned" else None
+    if recipe.optimizer == "sgd":
+        return torch.optim.SGD(parameters, recipe.lr, recipe.momentum, 0, recipe.weight_decay, fused=fused)
+    adam = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
+    return adam(
+        parameters, recipe.lr, (recipe.momentum, recipe.beta2), ADAM_EPSILON, recipe.weight_decay, fused=fused
+    )
+
+
+def _densify(networks: nn.Module) -> str:
+    """Embeddings' gradients travel as dense tensors, which every exchange and optimizer can take."""
+    lookups = [m for m in networks.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag | SparseDense)]
+    for module in lookups:
+        if not isinstance(module, SparseDense):
+            module.sparse = False
+    return "dense" if lookups else "none"

@@ -1,0 +1,100 @@
+"""Places a rank, checks the request, and loads its framework, model and data."""
+
+import time
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from types import ModuleType
+
+from mpibench.backends import Setup
+from mpibench.backends.selection import configure_environment, load_backend, resolve_sync, why_no_horovod
+from mpibench.bundled import blaming
+from mpibench.data.catalogue import check_name, check_width
+from mpibench.data.feed import Feed
+from mpibench.data.order import Order
+from mpibench.errors import BadInput
+from mpibench.rank.link import Link, find_link
+from mpibench.rank.node_data import load_on_node
+from mpibench.rank.placement import choose_device, claim_cores
+from mpibench.rank.plan import Plan, make_plan, resolve_recipe
+from mpibench.rank.preparation import Preparation
+from mpibench.rank.world import World
+from mpibench.results.destination import Destination, check_destination
+from mpibench.settings import Settings
+from mpibench.workload.model_file import ModelFile, Sizes, load_model_file
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """Everything that training needs, short of the trainer."""
+
+    setup: Setup
+    backend: ModuleType
+    model: ModelFile
+    sizes: Sizes
+    plan: Plan
+    feed: Feed
+    link: Link
+    destination: Destination | None  # on rank 0
+    load_seconds: float
+    why_not_horovod: str | None
+    flags: dict[str, str]
+
+    def blaming_model(self) -> AbstractContextManager[None]:
+        """Shows the user's line if their network raises."""
+        return nullcontext() if self.model.built_in else blaming(self.model.path)
+
+
+def assemble(settings: Settings, preparation: Preparation, world: World) -> Assembly:
+    """What is quick to check comes first, so that a mistake does not wait for a framework to load."""
+    cores = claim_cores(settings, bool(preparation.gpus), world)
+    configure_environment(settings)
+    with world.together():
+        model = load_model_file(settings.model)
+        workload = model.workload(settings.size)
+        check_name(settings.dataset, workload.task)
+        recipe = resolve_recipe(settings, workload.recipe, world.size)
+        destination = check_destination(settings.output) if world.rank == 0 else None
+
+    began = time.perf_counter()
+    dataset = load_on_node(settings, workload.task, world)
+    load_seconds = time.perf_counter() - began
+    with world.together():
+        dictated = {name: size for name, size in dataset.sizes.items() if name in model.default_sizes}
+        sizes = model.sizes(dictated | settings.size)
+        workload = model.workload(sizes)
+        check_width(dataset, workload.task)
+        backend = load_backend(settings.framework)
+    device = choose_device(settings, preparation.gpus, bool(preparation.gpus) and backend.has_cuda(), world)
+
+    with world.together():
+        if settings.precision == "tf32" and not device.gpu:
+            raise BadInput("--precision tf32 exists only on GPUs. Use fp32 or bf16.")
+        plan = make_plan(settings, recipe, world.size, len(dataset.train), "cuda" if device.gpu else "cpu")
+        wants_horovod = settings.sync in ("auto", "horovod")
+        obstacle = why_no_horovod(settings.framework, bool(device.gpu)) if wants_horovod else None
+    obstacle = next(filter(None, world.comm.allgather(obstacle)), None)
+    with world.together():
+        sync = resolve_sync(settings.sync, obstacle)
+    link = find_link(world, settings.interface, needs_sockets=sync in ("ddp", "grpc"))
+
+    order = Order(len(dataset.train), plan.global_batch_size, plan.steps_per_epoch, settings.seed)
+    loaders = settings.loaders if settings.data_mode == "stream" else 0
+    flags = {"gpu_unused": device.warning, "mislabelled_data": dataset.warning}
+    if cores.oversubscribed:
+        flags["oversubscribed_cores"] = (
+            f"the ranks on {world.host} have more threads than CPUs, so they compete; "
+            "start fewer, or ask for more cores (--cpus-per-task)"
+        )
+    return Assembly(
+        Setup(settings, workload, recipe, world, sync, cores.threads, device.gpu, link.interface),
+        backend,
+        model,
+        sizes,
+        plan,
+        Feed(dataset, workload.task, order, world.rank, world.size, settings.accumulate, loaders),
+        link,
+        destination,
+        load_seconds,
+        obstacle,
+        {name: text for name, text in flags.items() if text},
+    )

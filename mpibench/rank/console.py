@@ -1,0 +1,112 @@
+"""What rank 0 prints: what will run, its progress, and a summary."""
+
+import math
+import os
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mpibench.backends import Setup
+from mpibench.launching import detect_launch
+from mpibench.progress import Progress
+from mpibench.rank.loop import Evaluation
+from mpibench.rank.plan import Plan
+from mpibench.rank.stopwatch import Stopwatch
+from mpibench.results.run import INVALIDATING, Run
+from mpibench.wording import count, number, quality
+
+
+class Silent:
+    """The observer on every other rank."""
+
+    def step_done(self, steps: int) -> None:
+        pass
+
+    def evaluated(self, evaluation: Evaluation) -> None:
+        pass
+
+
+class Commentary:
+    def __init__(self, progress: Progress, plan: Plan, setup: Setup, stopwatch: Stopwatch) -> None:
+        self._progress, self._plan, self._setup, self._stopwatch = progress, plan, setup, stopwatch
+
+    def step_done(self, steps: int) -> None:
+        self._progress.update(
+            steps, lambda: f"step {steps}/{self._plan.total_steps}, loss {self._stopwatch.latest_loss:.4f}"
+        )
+
+    def evaluated(self, evaluation: Evaluation) -> None:
+        result = quality(self._setup.workload.task.metric, evaluation.metric, self._setup.settings.dataset)
+        self._progress.say(f"epoch {evaluation.end_step // self._plan.steps_per_epoch}: {result}")
+
+
+def on_terminal() -> bool:
+    """Whether a person sees the output. mpirun gives its ranks a terminal even when it writes to a log."""
+    if not sys.stdout.isatty():
+        return False
+    launcher = detect_launch(os.environ).launcher
+    if launcher != "mpirun":
+        return launcher == "none" or "SLURM_PTY_PORT" in os.environ
+    import psutil
+
+    ours = Path("/proc/self/fd/1").readlink()
+    with suppress(OSError):
+        for ancestor in psutil.Process().parents():
+            if (theirs := Path(f"/proc/{ancestor.pid}/fd/1").readlink()) != ours:
+                return str(theirs).startswith(("/dev/pts/", "/dev/tty"))
+    return False
+
+
+def announce(
+    name: str, parameters: int, setup: Setup, plan: Plan, ranks: Sequence[Mapping[str, Any]], exchange: str
+) -> None:
+    settings, recipe = setup.settings, plan.recipe
+    hosts = list(dict.fromkeys(rank["host"] for rank in ranks))
+    shown = ", ".join(hosts if len(hosts) <= 6 else [*hosts[:3], "...", hosts[-1]])
+    devices = Counter(
+        (rank["device"].partition(":")[0], rank["processor"], rank["threads"]) for rank in ranks
+    )
+    rate = f"{plan.scaled_rate:.4g} for {recipe.optimizer}"
+    if plan.scaled_rate != recipe.lr:
+        rate += f" ({recipe.lr_scaling} rule, from {recipe.lr:g} at batch {recipe.base_batch_size})"
+    if plan.ramp_steps:
+        rate += f", reached over {count(math.ceil(plan.ramp_steps), 'step')}"
+    _print(
+        model=f"{name} in {settings.framework}, {parameters:,} parameters, {settings.arithmetic} precision",
+        data=f"{settings.dataset}, {count(plan.steps_per_epoch, 'step')} an epoch",
+        ranks=f"{plan.ranks} on {count(len(hosts), 'host')} ({shown})",
+        devices="; ".join(
+            f"{n} × {kind} ({processor}), {count(threads, 'thread')} each"
+            for (kind, processor, threads), n in devices.items()
+        ),
+        exchange=f"{exchange}; {settings.tuning} settings",
+        batch=f"{plan.global_batch_size} global, {recipe.batch_size} a rank",
+        rate=rate,
+        steps=f"{plan.total_steps - plan.warmup_steps} measured, after {plan.warmup_steps} of warm-up",
+    )
+
+
+def summarise(run: Run, path: Path) -> None:
+    step = run.seconds() / run.measured_steps
+    phases = [f"{name} {number(1000 * s)}" for name, s in run.phase_seconds().items() if not math.isnan(s)]
+    lines = {
+        "throughput": f"{number(run.samples_per_second())} samples/s in steady state",
+        "step": f"{number(1000 * step)} ms" + (f" ({', '.join(phases)})" if phases else ""),
+        "time": f"{number(run.seconds())} s measured, {number(run.ranks.startup_seconds.max())} s start-up, "
+        f"{number(run.seconds('process'))} s whole process",
+        "loss": f"{run.steps.loss[0]:.4f} at first, {run.steps.loss[-1]:.4f} at last",
+    }
+    if len(run.epochs.metric):
+        lines["quality"] = quality(run.metric, run.epochs.metric[-1], run.settings.get("dataset", ""))
+    _print(**lines)
+    for name, explanation in run.flags.items():
+        if name not in INVALIDATING:
+            _print(warning=explanation)
+    _print(result=str(path))
+
+
+def _print(**lines: str) -> None:
+    print("\n".join(f"{label:<11}{text}" for label, text in lines.items()), flush=True)

@@ -1,0 +1,67 @@
+"""Shares a node's cores among its ranks."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+Core = tuple[int, int]  # socket, and the first logical CPU of a physical core
+
+
+@dataclass(frozen=True)
+class CoreShare:
+    cpus: frozenset[int]  # to bind to
+    threads: int
+    oversubscribed: bool
+
+
+def read_cores(cpus: Iterable[int]) -> dict[int, Core]:
+    """The physical core of each logical CPU."""
+    cores = {}
+    for cpu in cpus:
+        topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
+        try:
+            siblings = (topology / "thread_siblings_list").read_text()
+            cores[cpu] = int((topology / "physical_package_id").read_text()), min(parse_cpu_list(siblings))
+        except FileNotFoundError:  # some sandboxes hide it
+            cores[cpu] = 0, cpu
+    return cores
+
+
+def share_cores(
+    masks: Sequence[frozenset[int]], rank: int, cores: Mapping[int, Core], threads: int | None, bind: bool
+) -> CoreShare:
+    """`masks` holds the CPUs that each rank of the node may use."""
+    mine = masks[rank]
+    physical = sorted({cores[cpu] for cpu in mine})
+    core_users = Counter(core for mask in masks for core in {cores[cpu] for cpu in mask})
+    cpu_users = Counter(cpu for mask in masks for cpu in mask)
+    threads = threads or max(1, math.floor(sum(Fraction(1, core_users[core]) for core in physical)))
+    oversubscribed = threads > sum(Fraction(1, cpu_users[cpu]) for cpu in mine)
+
+    # Ranks that the launcher left on one set of CPUs get equal runs of whole cores from it.
+    peers = [other for other, mask in enumerate(masks) if mask == mine]
+    each = len(physical) // len(peers)
+    if bind and each and all(cpu_users[cpu] == len(peers) for cpu in mine):
+        own = physical[peers.index(rank) * each :][:each]
+        cpus = frozenset(cpu for cpu in mine if cores[cpu] in own)
+        if threads <= len(cpus):
+            return CoreShare(cpus, threads, oversubscribed)
+    return CoreShare(mine, threads, oversubscribed)
+
+
+def format_cpu_list(cpus: Iterable[int]) -> str:
+    """As Linux writes it: 0-3,8."""
+    runs = [
+        [cpu for _, cpu in run]
+        for _, run in itertools.groupby(enumerate(sorted(cpus)), lambda p: p[1] - p[0])
+    ]
+    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+
+
+def parse_cpu_list(text: str) -> frozenset[int]:
+    bounds = [part.split("-") for part in text.strip().split(",")]
+    return frozenset(cpu for ends in bounds for cpu in range(int(ends[0]), int(ends[-1]) + 1))

@@ -1,0 +1,71 @@
+"""The GPUs that this process can see, and which one each rank of a node takes."""
+
+import ctypes
+import os
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mpibench.errors import BadInput
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int  # among those visible to the process, which is how the frameworks count
+    uuid: str  # the identity: two ranks may know one GPU by different indices, or two by the same
+    name: str
+    pci_address: str
+
+
+def visible_gpus() -> tuple[Gpu, ...]:
+    """Asks the CUDA driver, which sees what the frameworks will, and opens no context on any GPU."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return ()
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # count as nvidia-smi and Slurm do
+    count = ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return ()
+    gpus = []
+    for index in range(count.value):
+        device = ctypes.c_int()
+        identity, name, address = (ctypes.create_string_buffer(size) for size in (16, 256, 32))
+        driver.cuDeviceGet(ctypes.byref(device), index)
+        # The second version (CUDA 11.4) tells the MIG instances of one GPU apart.
+        getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)(identity, device)
+        driver.cuDeviceGetName(name, len(name), device)
+        driver.cuDeviceGetPCIBusId(address, len(address), device)
+        gpus.append(
+            Gpu(index, f"GPU-{uuid.UUID(bytes=identity.raw)}", name.value.decode(), address.value.decode())
+        )
+    return tuple(gpus)
+
+
+def assign_gpus(visible: Sequence[Sequence[Gpu]], asked: Sequence[int] | None) -> list[Gpu]:
+    """One GPU for each rank of a node, given what each sees: all of the node's, or only its own."""
+    if asked is not None:
+        if len(asked) != len(visible):
+            raise BadInput(
+                f"--gpus names {len(asked)} GPUs for {len(visible)} ranks on a node. Give one each."
+            )
+        for index, gpus in zip(asked, visible, strict=True):
+            if index >= len(gpus):
+                raise BadInput(
+                    f"--gpus names GPU {index}, but the rank sees only {len(gpus)}, counted from 0."
+                )
+        chosen = [gpus[index] for index, gpus in zip(asked, visible, strict=True)]
+        if len({gpu.uuid for gpu in chosen}) < len(set(asked)):
+            raise BadInput("--gpus puts two ranks on one GPU, as they see different lists. Leave it out.")
+        return chosen
+    taken: dict[int, Gpu] = {}
+    for rank in sorted(range(len(visible)), key=lambda rank: len(visible[rank])):  # least choice first
+        free = [gpu for gpu in visible[rank] if all(gpu.uuid != other.uuid for other in taken.values())]
+        if not free:
+            distinct = len({gpu.uuid for gpus in visible for gpu in gpus})
+            raise BadInput(
+                f"{len(visible)} ranks on a node cannot each have a GPU: they see {distinct}. Ask for more "
+                "(--gpus-per-task=1), start fewer ranks, or share on purpose with `--gpus 0,0`."
+            )
+        taken[rank] = free[0]
+    return [taken[rank] for rank in range(len(visible))]

@@ -1,0 +1,101 @@
+"""Works out batch sizes, the length of a run and the learning rate of each step."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from mpibench.data import synthetic
+from mpibench.errors import BadInput
+from mpibench.settings import Settings
+from mpibench.workload.definition import Recipe
+
+_DEFAULT_STEPS = {"cpu": 30, "cuda": 300}
+_DEFAULT_WARMUP_STEPS = 5
+# SGD's rate would wreck Adam, and Adam's would stall SGD.
+_OTHER_OPTIMIZER: dict[str, dict[str, Any]] = {
+    "sgd": {"lr": 0.01},
+    "adam": {"lr": 0.001, "lr_scaling": "sqrt"},
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe  # with the flags applied
+    ranks: int
+    steps_per_epoch: int
+    total_steps: int  # warm-up included
+    warmup_steps: int
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.recipe.batch_size * self.ranks
+
+    @cached_property
+    def scaled_rate(self) -> float:
+        ratio = self.global_batch_size / self.recipe.base_batch_size
+        return self.recipe.lr * {"none": 1, "linear": ratio, "sqrt": math.sqrt(ratio)}[self.recipe.lr_scaling]
+
+    @cached_property
+    def ramp_steps(self) -> float:
+        """There is a ramp only upwards: to start above a smaller batch's rate would invite divergence."""
+        return self.recipe.lr_warmup_epochs * self.steps_per_epoch if self.scaled_rate > self.recipe.lr else 0
+
+    def learning_rate(self, step: int) -> float:
+        if step < self.ramp_steps:  # Goyal et al., arXiv:1706.02677, section 2.2
+            return self.recipe.lr + (self.scaled_rate - self.recipe.lr) * step / self.ramp_steps
+        if self.recipe.lr_schedule == "step":  # He et al.'s CIFAR-10 schedule, arXiv:1512.03385
+            return self.scaled_rate / 10 ** sum(step >= share * self.total_steps for share in (0.5, 0.75))
+        if self.recipe.lr_schedule == "cosine":
+            progress = (step - self.ramp_steps) / (self.total_steps - self.ramp_steps)
+            return self.scaled_rate * (1 + math.cos(math.pi * progress)) / 2
+        return self.scaled_rate
+
+
+def resolve_recipe(settings: Settings, recipe: Recipe, ranks: int) -> Recipe:
+    asked = {name: getattr(settings, name, None) for name in Recipe.__struct_fields__}
+    changes = {name: value for name, value in asked.items() if value is not None}
+    if settings.optimizer and (settings.optimizer == "sgd") != (recipe.optimizer == "sgd"):
+        changes = _OTHER_OPTIMIZER["sgd" if settings.optimizer == "sgd" else "adam"] | changes
+    if total := settings.global_batch_size:
+        if total % ranks:
+            near = " or ".join(str(n * ranks) for n in (total // ranks, total // ranks + 1) if n)
+            raise BadInput(f"a global batch of {total} cannot be shared evenly by {ranks} ranks. Use {near}.")
+        changes["batch_size"] = total // ranks
+    recipe = msgspec.structs.replace(recipe, **changes)
+    if recipe.batch_size % settings.accumulate:
+        raise BadInput(
+            f"--accumulate {settings.accumulate} cannot split a rank's batch of {recipe.batch_size} evenly. "
+            "Choose a divisor of it."
+        )
+    return recipe
+
+
+def make_plan(settings: Settings, recipe: Recipe, ranks: int, samples: int, device: str) -> Plan:
+    global_batch_size = recipe.batch_size * ranks
+    if settings.dataset == "synthetic":
+        samples = settings.epoch_size or max(synthetic.EPOCH_SIZE, global_batch_size)
+    epoch_size = settings.epoch_size or samples
+    if epoch_size > samples:
+        raise BadInput(f"--epoch-size {epoch_size} is more than the {samples} training samples. Lower it.")
+    if global_batch_size > epoch_size:
+        raise BadInput(
+            f"the global batch of {global_batch_size} is more than an epoch's {epoch_size} samples. "
+            "Use a smaller batch or fewer ranks."
+        )
+    steps_per_epoch = epoch_size // global_batch_size
+    warmup = _DEFAULT_WARMUP_STEPS if settings.warmup_steps is None else settings.warmup_steps
+    if settings.epochs is None:
+        return Plan(
+            recipe, ranks, steps_per_epoch, warmup + (settings.steps or _DEFAULT_STEPS[device]), warmup
+        )
+    total = settings.epochs * steps_per_epoch
+    if settings.warmup_steps is None:
+        warmup = min(warmup, total // 2)
+    if warmup >= total:
+        raise BadInput(
+            f"--warmup-steps {warmup} leaves none of the run's {total} steps to measure. Lower it."
+        )
+    return Plan(recipe, ranks, steps_per_epoch, total, warmup)

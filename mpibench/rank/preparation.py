@@ -1,0 +1,28 @@
+"""What a rank settles before MPI starts, because MPI reads its settings only once."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from mpibench.rank.gpus import Gpu, visible_gpus
+from mpibench.rank.network import pin_interface
+from mpibench.rank.provenance import relevant_environment
+from mpibench.rank.tuning import tune_for_cpu
+from mpibench.settings import Settings
+
+
+@dataclass(frozen=True)
+class Preparation:
+    command: Sequence[str]
+    environment: Mapping[str, str]  # as the user left it, before any tuning
+    gpus: tuple[Gpu, ...]
+    tuning: Mapping[str, str]
+
+
+def prepare(settings: Settings, argv: Sequence[str]) -> Preparation:
+    environment = relevant_environment(os.environ)
+    gpus = () if settings.device == "cpu" else visible_gpus()
+    tuning = tune_for_cpu() if settings.tuning == "tuned" and not gpus else {}
+    if settings.interface:
+        pin_interface(settings.interface)
+    return Preparation(["python", "-m", "mpibench.train", *argv], environment, gpus, tuning)

@@ -1,0 +1,86 @@
+"""What a reader needs in order to repeat a run: software, job, environment and hardware."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from mpibench import __version__
+from mpibench.rank.cores import read_cores
+from mpibench.rank.world import mpi_library
+
+_RELEVANT = re.compile(
+    r"(NCCL|HOROVOD|GLOO|UCX|FI|I_MPI|MPICH|OMP|KMP|GOMP|MKL|ONEDNN|DNNL|MALLOC)_\w+"
+    r"|OMPI_MCA_(btl|pml|mtl|coll|osc)(_\w+)?|OMPI_MCA_mpi_yield_when_idle"
+    r"|TF_(ENABLE_\w+|NUM_\w+|XLA_FLAGS|GPU_\w+)|XLA_FLAGS|PYTORCH_(CUDA_)?ALLOC_CONF"
+    r"|CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|LAUNCH_BLOCKING)|NVIDIA_TF32_OVERRIDE"
+    r"|GLIBC_TUNABLES|LD_PRELOAD|LOADEDMODULES"
+)
+_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|CRED|AUTH", re.IGNORECASE)
+_JOB = {
+    "cluster": "SLURM_CLUSTER_NAME",
+    "job_id": "SLURM_JOB_ID",
+    "step_id": "SLURM_STEP_ID",
+    "partition": "SLURM_JOB_PARTITION",
+    "nodes": "SLURM_JOB_NODELIST",
+    "cpus_per_task": "SLURM_CPUS_PER_TASK",
+    "mpi_plugin": "SLURM_MPI_TYPE",
+}
+
+
+def relevant_environment(environment: Mapping[str, str]) -> dict[str, str]:
+    """An allow-list, since result files get published."""
+    return {
+        name: value
+        for name, value in sorted(environment.items())
+        if _RELEVANT.fullmatch(name) and not _SECRET.search(name)
+    }
+
+
+def scheduler_job(environment: Mapping[str, str]) -> dict[str, str]:
+    return {key: environment[name] for key, name in _JOB.items() if name in environment}
+
+
+def software_versions(*packages: str) -> dict[str, str]:
+    versions = {"mpibench": __version__, "python": platform.python_version(), "mpi": mpi_library()}
+    for package in ("mpi4py", "numpy", "h5py", *packages):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions | {"system": platform.platform()}
+
+
+def processor_name() -> str:
+    found = re.search(r"^(?:model name|cpu)\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return " ".join(found[1].split()) if found else platform.machine()
+
+
+def node_hardware() -> dict[str, Any]:
+    cores = set(read_cores(range(os.cpu_count() or 1)).values())
+    return {
+        "cpu": processor_name(),
+        "sockets": len({socket for socket, _ in cores}),
+        "cores": len(cores),
+        "logical_cpus": os.cpu_count(),
+        "memory_bytes": psutil.virtual_memory().total,
+    }
+
+
+def file_system(path: Path) -> str | None:
+    """Its type, such as lustre or nfs4."""
+    path = path.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    # Of two mounts on one folder the later one is on top, as NFS is on its automounter.
+    return str(max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype) if mounts else None
+
+
+def process_seconds() -> float:
+    """Since this process began, Python's own start included. psutil's figure can be a second off."""
+    start_ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - start_ticks / os.sysconf("SC_CLK_TCK")

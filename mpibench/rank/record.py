@@ -1,0 +1,90 @@
+"""Gathers every rank's measurements into a Run on rank 0, which saves it."""
+
+import dataclasses
+import datetime
+import os
+import resource
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mpibench.errors import MpibenchError
+from mpibench.rank import console, provenance
+from mpibench.rank.checks import check_run
+from mpibench.rank.cores import format_cpu_list
+from mpibench.rank.gpus import Gpu
+from mpibench.rank.loop import Evaluation
+from mpibench.rank.stopwatch import LOSS
+from mpibench.rank.world import World
+from mpibench.results.destination import Destination
+from mpibench.results.hdf5 import encode
+from mpibench.results.run import INVALIDATING, Epochs, Ranks, Run, Steps
+
+
+def describe_rank(world: World, gpu: Gpu | None, threads: int) -> dict[str, Any]:
+    """The columns of /ranks that are known before training."""
+    return {
+        "host": world.host,
+        "device": f"cuda:{gpu.index}" if gpu else "cpu",
+        "processor": gpu.name if gpu else provenance.processor_name(),
+        "gpu_uuid": gpu.uuid if gpu else "",
+        "cpus": format_cpu_list(os.sched_getaffinity(0)),
+        "threads": threads,
+    }
+
+
+def gather_run(
+    world: World,
+    *,
+    table: np.ndarray,
+    rank: Mapping[str, Any],
+    warmup_steps: int,
+    learning_rates: Sequence[float],
+    evaluations: Sequence[Evaluation],
+    flags: Mapping[str, str],
+    **fields: Any,
+) -> Run | None:
+    """`table` is the stopwatch's, `rank` this rank's row of /ranks, and `fields` the rest of the Run."""
+    process_seconds = provenance.process_seconds()
+    peak_memory_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    row = {**rank, "process_seconds": process_seconds, "peak_memory_bytes": peak_memory_bytes}
+    rows, all_flags = world.comm.gather(row), world.comm.gather(flags)
+    tables = np.empty((world.size if world.rank == 0 else 0, *table.shape), table.dtype)
+    world.comm.Gather(table, tables if world.rank == 0 else None)
+    if world.rank:
+        return None
+
+    with np.errstate(invalid="ignore"):  # a diverged run's infinities
+        loss = tables[:, :, LOSS].mean(axis=0, dtype=np.float64)
+    seconds, data, compute, sync, update, _ = np.moveaxis(tables, 2, 0)
+    warmup = np.arange(len(table)) < warmup_steps
+    began = datetime.datetime.now(datetime.UTC) - datetime.timedelta(seconds=process_seconds)
+    run = Run(
+        status="complete",
+        world_size=world.size,
+        started=began.isoformat(timespec="seconds"),
+        steps=Steps(seconds, data, compute, sync, update, warmup, loss, np.array(learning_rates, float)),
+        epochs=Epochs(
+            np.array([each.metric for each in evaluations], float),
+            np.array([each.end_step for each in evaluations], int),
+            np.array([each.seconds for each in evaluations], float),
+        ),
+        ranks=Ranks(**{name: np.array([each[name] for each in rows]) for name in row}),
+        hardware=provenance.node_hardware(),
+        scheduler=provenance.scheduler_job(os.environ),
+        flags={},
+        **fields,
+    )
+    merged = {name: text for each in reversed(all_flags) for name, text in each.items()}
+    return dataclasses.replace(run, flags=merged | check_run(run))
+
+
+def publish(result: Run, destination: Destination) -> None:
+    """Save and summarise a run; then fail if it failed its checks."""
+    path = destination.save(
+        encode(result), f"{result.model}-{result.framework}-{result.sync}-n{result.world_size}"
+    )
+    console.summarise(result, path)
+    if failures := [result.flags[name] for name in INVALIDATING if name in result.flags]:
+        raise MpibenchError(f"{failures[0]}. The result is saved, and reports keep it off their curves.")

@@ -1,0 +1,151 @@
+"""Records a user's own training loop into a result file that every report reads."""
+
+import math
+import os
+import shlex
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, SupportsFloat
+
+import numpy as np
+
+from mpibench.backends.selection import load_backend
+from mpibench.errors import BadInput, unknown
+from mpibench.launching import detect_launch
+from mpibench.rank import provenance
+from mpibench.rank.checks import checksum
+from mpibench.rank.gpus import visible_gpus
+from mpibench.rank.loop import Evaluation
+from mpibench.rank.record import describe_rank, gather_run, publish
+from mpibench.rank.stopwatch import COLUMNS, Stopwatch
+from mpibench.rank.world import Shared, join_world
+from mpibench.results.destination import check_destination
+
+_PHASES = {name: COLUMNS.index(name) for name in ("data", "compute", "sync", "update")}
+
+
+class Recorder:
+    """Every rank makes one just before its loop, and all take the same number of steps.
+
+    `batch_size` is per rank. `gpu` is the index of this rank's GPU, if it uses one. `framework`, `sync` and
+    `dataset` are labels: runs share a curve only if theirs agree.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        batch_size: int,
+        *,
+        warmup_steps: int = 5,
+        output: str | os.PathLike[str] = "results",
+        framework: str | None = None,
+        sync: str = "own",
+        dataset: str = "own",
+        gpu: int | None = None,
+        metric: str = "accuracy",
+        higher_is_better: bool = True,
+    ) -> None:
+        if batch_size < 1 or warmup_steps < 0:
+            raise BadInput("batch_size must be 1 or more, and warmup_steps 0 or more.")
+        self._world = join_world(detect_launch(os.environ))
+        framework = framework or next(
+            (name for name in ("torch", "tensorflow") if name in sys.modules), "other"
+        )
+        with self._together():
+            self._destination = check_destination(os.fspath(output)) if self._world.rank == 0 else None
+            gpus = () if gpu is None else visible_gpus()
+            if gpu is not None and gpu >= len(gpus):
+                raise BadInput(f"gpu={gpu}, but this rank sees {len(gpus)} GPUs, counted from 0.")
+        self._stopwatch, threads = _stopwatch_and_threads(framework, gpu is not None)
+        self._rank = describe_rank(self._world, None if gpu is None else gpus[gpu], threads)
+        self._rank |= {"startup_seconds": provenance.process_seconds(), "load_seconds": math.nan}
+        self._labels = {"model": model, "framework": framework, "sync": sync}
+        self._metric = {"metric": metric, "higher_is_better": higher_is_better}
+        self._settings = {"dataset": dataset, "batch_size": batch_size, "device": "cuda" if gpus else "cpu"}
+        self._batch_size, self._warmup_steps = batch_size, warmup_steps
+        self._rates: list[float] = []
+        self._evaluations: list[Evaluation] = []
+        self._start_together()
+
+    def lap(self, phase: Literal["data", "compute", "sync", "update"]) -> None:
+        """The time since the last lap, or since the last step, was spent in this phase."""
+        if phase not in _PHASES:
+            raise unknown("phase", phase, _PHASES)
+        self._stopwatch.lap(_PHASES[phase])
+
+    def step(self, loss: SupportsFloat, learning_rate: float = math.nan) -> None:
+        """A step has ended. Pass the loss as a tensor: reading its value would wait for a GPU."""
+        self._stopwatch.end_step(loss.detach() if hasattr(loss, "detach") else loss)
+        self._rates.append(float(learning_rate))
+        if len(self._rates) == self._warmup_steps:
+            self._start_together()
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        """Leaves what all ranks do between two steps, such as evaluating, out of the measurement."""
+        self._stopwatch.settle()
+        yield
+        self._start_together()
+
+    def epoch(self, metric: SupportsFloat) -> None:
+        """The quality on held-out data after the steps so far. Rank 0's value is stored."""
+        self._evaluations.append(Evaluation(float(metric), len(self._rates), math.nan))
+
+    def save(self, weights: Iterable[Any] | None = None) -> None:
+        """Write the result. Given the trainable weights, also check that all ranks ended with the same."""
+        table = self._stopwatch.table()
+        counts = self._world.comm.allgather(len(table))
+        with self._together():
+            if min(counts) != max(counts):
+                raise BadInput(
+                    f"the ranks took {min(counts)} to {max(counts)} steps. Give them equal shares."
+                )
+            if len(table) <= self._warmup_steps:
+                raise BadInput(f"all {len(table)} steps were warm-up. Take more, or lower warmup_steps.")
+        arrays = [np.asarray(w.detach().float().cpu() if hasattr(w, "detach") else w) for w in weights or ()]
+        framework = self._labels["framework"]
+        result = gather_run(
+            self._world,
+            table=table,
+            rank=self._rank
+            | {"weights_checksum": checksum(arrays) if arrays else "", "peak_device_bytes": math.nan},
+            warmup_steps=self._warmup_steps,
+            learning_rates=self._rates,
+            evaluations=self._evaluations,
+            flags={} if arrays else {"unchecked_replicas": "save() got no weights to compare between ranks"},
+            global_batch_size=self._batch_size * self._world.size,
+            learning_rate=float(np.fmax.reduce(self._rates)),
+            parameters=sum(array.size for array in arrays),
+            command=shlex.join(["python", *sys.argv]),
+            settings=self._settings | self._labels | {"warmup_steps": self._warmup_steps},
+            software=provenance.software_versions(*{framework, "horovod"} & set(sys.modules)),
+            environment=provenance.relevant_environment(os.environ),
+            **{tree: {} for tree in ("workload", "data", "exchange", "tuning")},
+            **self._labels,
+            **self._metric,
+        )
+        with self._together():
+            if result and self._destination:
+                publish(result, self._destination)
+
+    def _start_together(self) -> None:
+        self._stopwatch.settle()
+        self._world.comm.Barrier()
+        self._stopwatch.restart()
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        try:
+            with self._world.together():
+                yield
+        except Shared as shared:
+            raise shared.error from None
+
+
+def _stopwatch_and_threads(framework: str, on_gpu: bool) -> tuple[Stopwatch, int]:
+    cores = len(os.sched_getaffinity(0))
+    if framework not in ("torch", "tensorflow"):
+        return Stopwatch(), cores
+    backend = load_backend(framework)
+    return backend.gpu_stopwatch() if on_gpu else Stopwatch(), backend.thread_count() or cores
