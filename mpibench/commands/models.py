@@ -1,0 +1,63 @@
+"""List models with their sizes, parameters, gradient bytes and FLOPs per sample."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mpibench.arguments import Parser
+from mpibench.bundled import bundled_files
+from mpibench.flags import settings_from_flags
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = Parser("mpibench models", __doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME|FILE.py", help="default: every built-in model")
+    parser.add_argument("--size", action="append", metavar="NAME=N,...", help="count at these sizes")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
+    arguments = parser.parse(argv)
+    if arguments.size and not arguments.names:
+        parser.error("--size needs the name of a model")
+    sizes = settings_from_flags({"size": arguments.size} if arguments.size else {}).size
+
+    from mpibench.report import text
+    from mpibench.report.content import Column, Table, text_column, whole_column
+    from mpibench.wording import number
+
+    rows = [_row(name, sizes) for name in arguments.names or bundled_files("models")]
+    if arguments.json:
+        text.print_json({"models": rows})
+        return 0
+    columns = [
+        text_column("model", "model"),
+        text_column("task", "task"),
+        whole_column("parameters", "parameters"),
+        Column("gradient_bytes", "gradients (MB)", lambda size: number(size / 1e6)),
+        Column("flops_per_sample", "GFLOP a sample", lambda flops: number(flops / 1e9)),
+        Column("sizes", "sizes", lambda sizes: " ".join(f"{k}={v}" for k, v in sizes.items()), numeric=False),
+    ]
+    note = "FLOPs are those of training: two per multiply-add, and a backward pass as two forward passes."
+    text.print_table(Table("models", "Models", columns, rows, [note]))
+    return 0
+
+
+def _row(name: str, sizes: dict[str, int | float]) -> dict[str, Any]:
+    import msgspec
+
+    from mpibench.workload.model_file import load_model_file
+    from mpibench.workload.tree import Node
+
+    model = load_model_file(name)
+    workload = model.workload(sizes)
+    networks = workload.networks()
+    counts = [network.parameters for network in networks if isinstance(network, Node)]
+    parameters = sum(counts) if len(counts) == len(networks) else None  # a native network is not built here
+    return {
+        "model": model.name,
+        "summary": model.summary,
+        "task": workload.task.name,
+        "metric": workload.task.metric,
+        "parameters": parameters,
+        "gradient_bytes": parameters and 4 * parameters,
+        "flops_per_sample": workload.training_flops(),
+        "sizes": model.sizes(sizes),
+        "recipe": msgspec.structs.asdict(workload.recipe),
+    }

@@ -1,0 +1,86 @@
+"""Finds the strong- and weak-scaling curves among points."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from mpibench.report.points import Point
+
+Scaling = Literal["strong", "weak"]
+_ROUNDING = 0.05  # the most by which rounding may change a global batch
+
+
+@dataclass(frozen=True)
+class Curve:
+    scaling: Scaling | None  # None: a point with nothing to compare it with
+    points: tuple[Point, ...]  # by ranks; the first is the baseline
+    layout: str = ""  # set where the same ranks were measured on different numbers of nodes
+
+    @property
+    def baseline(self) -> Point:
+        return self.points[0]
+
+
+def curves_of(points: Sequence[Point]) -> list[Curve]:
+    """A point may lie on several curves: one rank is the baseline of both kinds of scaling."""
+    alike = defaultdict(list)
+    for point in points:
+        alike[point.traits].append(point)
+    curves = []
+    for group in alike.values():
+        group.sort(key=lambda point: (point.ranks, point.nodes, point.global_batch_size))
+        kinds: dict[Scaling, list[list[Point]]] = {
+            "strong": _same_global_batch(group),
+            "weak": _same_batch(group),
+        }
+        found = [
+            Curve(scaling, tuple(members), layout)
+            for scaling, families in kinds.items()
+            for family in families
+            for layout, members in _layouts(family)
+            if len(members) > 1
+        ]
+        placed = {id(point) for curve in found for point in curve.points}
+        curves += found + [Curve(None, (point,)) for point in group if id(point) not in placed]
+    return curves
+
+
+def _same_batch(points: list[Point]) -> list[list[Point]]:
+    sizes = sorted({point.batch_size for point in points})
+    return [[point for point in points if point.batch_size == size] for size in sizes]
+
+
+def _same_global_batch(points: list[Point]) -> list[list[Point]]:
+    """A family takes its global batch from its smallest point; 3 × 342 joins 1024."""
+    measured = {(point.ranks, point.global_batch_size) for point in points}
+    families: dict[int, list[Point]] = {}
+    for point in points:
+        own = point.global_batch_size
+        near = [
+            size
+            for size, family in families.items()
+            if abs(size - own) < min(point.ranks, _ROUNDING * size)
+            and (point.ranks, size) not in measured
+            and (family[-1].ranks, family[-1].nodes) != (point.ranks, point.nodes)
+        ]
+        size = own if own in families or not near else min(near, key=lambda size: abs(size - own))
+        families.setdefault(size, []).append(point)
+    return [families[size] for size in sorted(families)]
+
+
+def _layouts(family: list[Point]) -> Iterator[tuple[str, list[Point]]]:
+    """Eight ranks on one node and on two are not one point. Each way of filling nodes gets its own curve."""
+    if len({point.ranks for point in family}) == len(family):
+        yield "", family
+        return
+    one_node = [point for point in family if point.nodes == 1]
+    spread = defaultdict(list)
+    for point in family:
+        if point.nodes > 1:
+            spread[point.ranks / point.nodes].append(point)
+    if one_node and all(one_node[-1].ranks > per_node for per_node in spread):
+        yield "one node", one_node
+    for per_node, points in sorted(spread.items()):
+        smaller = [point for point in one_node if point.ranks <= per_node]
+        yield f"{per_node:.3g} per node", smaller + points

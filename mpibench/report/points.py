@@ -1,0 +1,100 @@
+"""Decides which launches are repeats of one point, and what tells points apart."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mpibench.results.run import Clock, Run
+
+Traits = frozenset[tuple[str, Any]]
+
+# A list of what does not affect speed, so that a setting added later separates runs until it is put here.
+_NEUTRAL_SETTINGS = {
+    *("seed", "output", "lr", "base_batch_size", "lr_scaling", "lr_warmup_epochs", "lr_schedule", "beta2"),
+    *("steps", "epochs", "epoch_size", "warmup_steps"),
+    # These are a point's size, or are read from what the run really had.
+    *("batch_size", "global_batch_size", "model", "threads", "gpus", "size", "data_dir", "loaders"),
+}
+_SWITCHES = ("momentum", "weight_decay", "clip_norm")  # only whether they are on changes the work
+_NEUTRAL_VARIABLES = (
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "OMP_NUM_THREADS", "LOADEDMODULES", "NCCL_DEBUG"),
+    *(
+        "I_MPI_INFO",
+        "I_MPI_PIN_INFO",
+        "I_MPI_PIN_MAPPING",
+        "I_MPI_HYDRA",
+        "MPICH_INTERFACE",
+    ),  # set per launch
+)
+_NEUTRAL_SOFTWARE = ("h5py", "system")
+
+
+@dataclass(frozen=True)
+class Point:
+    """Launches that differ in nothing that affects speed."""
+
+    traits: Traits
+    ranks: int
+    nodes: int
+    global_batch_size: int
+    runs: tuple[Run, ...]
+    seconds_per_sample: tuple[float, ...]  # of each run
+
+    @property
+    def batch_size(self) -> int:
+        return self.global_batch_size // self.ranks
+
+
+def traits_of(run: Run, clock: Clock) -> Traits:
+    """Everything that affects speed, apart from the number of ranks and nodes and the batch size."""
+    settings = run.settings
+    traits = {name: value for name, value in settings.items() if name not in _NEUTRAL_SETTINGS}
+    traits |= {name: bool(settings[name]) for name in _SWITCHES if name in settings}
+    traits |= {"model": run.model, "framework": run.framework, "sync": run.sync, "threads": run.threads}
+    traits |= {"hardware": hardware_of(run), "model_file": run.workload.get("file_digest")}
+    traits |= {f"size {name}": value for name, value in settings.get("size", {}).items()}
+    traits |= {f"{name} version": v for name, v in run.software.items() if name not in _NEUTRAL_SOFTWARE}
+    traits |= {
+        name: value for name, value in run.environment.items() if not name.startswith(_NEUTRAL_VARIABLES)
+    }
+    if settings.get("data_mode") == "stream":
+        traits |= {"data_dir": run.data.get("location"), "loaders": settings.get("loaders")}
+    elif settings.get("dataset") in ("images", "text", "sparse"):  # the name does not say which data it is
+        traits["train_samples"] = run.data.get("train_samples")
+    if clock == "process":  # start-up weighs more in a shorter run
+        epochs = settings.get("epochs")
+        traits |= {"epochs": epochs, "epoch_size": settings.get("epoch_size")}
+        traits["steps"] = None if epochs else len(run.steps.warmup)
+    return frozenset((name, str(value)) for name, value in traits.items() if value is not None)
+
+
+def hardware_of(run: Run) -> str:
+    return " + ".join(sorted(set(run.ranks.processor)))
+
+
+def points_of(runs: Iterable[Run], clock: Clock) -> list[Point]:
+    repeats = defaultdict(list)
+    for run in runs:
+        if run.valid:
+            repeats[traits_of(run, clock), run.world_size, run.nodes, run.global_batch_size].append(run)
+    return [
+        Point(*key, tuple(group), tuple(1 / run.samples_per_second(clock) for run in group))
+        for key, group in sorted(repeats.items(), key=lambda item: (sorted(item[0][0]), item[0][1:]))
+    ]
+
+
+def differences(traits: Traits, others: Sequence[Traits]) -> list[str]:
+    """What sets these traits apart from the others, as `name=value`."""
+    own = dict(traits)
+    # A library's version follows from choosing the library, so it is named only where two versions meet.
+    values = defaultdict(set)
+    for other in others:
+        for name, value in other:
+            values[name].add(value)
+    return [
+        f"{name}={value}"
+        for name, value in sorted(own.items())
+        if len(values[name]) > 1
+        or (not name.endswith(" version") and any((name, value) not in o for o in others))
+    ]

@@ -1,0 +1,44 @@
+"""Intervals from independent launches."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtrit
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float | None = None  # a 95% interval; None without repeats
+    high: float | None = None
+
+    def times(self, factor: float) -> "Estimate":
+        return Estimate(self.value * factor, self.low and self.low * factor, self.high and self.high * factor)
+
+    def fields(self, key: str) -> dict[str, float | None]:
+        return {key: self.value, f"{key}_low": self.low, f"{key}_high": self.high}
+
+
+def rate(seconds_per_sample: Sequence[float]) -> Estimate:
+    """Samples a second: one over the mean time, never a mean of rates."""
+    return _around(1 / float(np.mean(seconds_per_sample)), [seconds_per_sample])
+
+
+def ratio_of_means(numerator: Sequence[float], denominator: Sequence[float]) -> Estimate:
+    return _around(float(np.mean(numerator) / np.mean(denominator)), [numerator, denominator])
+
+
+def _around(value: float, samples: list[Sequence[float]]) -> Estimate:
+    """Welch's interval for the logarithm, whose variance is each mean's relative one (the delta method)."""
+    if min(map(len, samples)) < 2:
+        return Estimate(value)
+    variances = [float(np.var(each, ddof=1) / len(each) / np.mean(each) ** 2) for each in samples]
+    if not sum(variances):
+        return Estimate(value, value, value)
+    freedom = sum(variances) ** 2 / sum(
+        v**2 / (len(each) - 1) for v, each in zip(variances, samples, strict=True)
+    )
+    factor = math.exp(stdtrit(freedom, 0.975) * math.sqrt(sum(variances)))
+    return Estimate(value, value / factor, value * factor)

@@ -1,0 +1,12 @@
+"""Runs the studies in analysis/. Each has `ORDER` and `study(runs, options)`, which may return None."""
+
+from collections.abc import Sequence
+
+from mpibench.bundled import bundled_files, load_module
+from mpibench.report.content import Options, Section
+from mpibench.results.run import Run
+
+
+def run_studies(runs: Sequence[Run], options: Options) -> list[Section]:
+    modules = sorted(map(load_module, bundled_files("analysis").values()), key=lambda module: module.ORDER)
+    return [section for module in modules if (section := module.study(runs, options))]

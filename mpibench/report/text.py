@@ -1,0 +1,59 @@
+"""Tables for a terminal, and as JSON."""
+
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import rich.box
+import rich.console
+import rich.table
+
+from mpibench.report.content import Section, Table
+
+
+def print_json(content: Mapping[str, Any]) -> None:
+    """NaN and infinity become null."""
+    print(msgspec.json.format(msgspec.json.encode(content)).decode())
+
+
+def tables_by_key(sections: Sequence[Section]) -> dict[str, list[Any]]:
+    tables: dict[str, list[Any]] = {}
+    for section in sections:
+        for table in section.tables:
+            tables.setdefault(table.key, []).extend(table.rows)
+    return tables
+
+
+def print_sections(sections: Sequence[Section]) -> None:
+    for section in sections:
+        for table in section.tables:
+            if table.on_terminal and table.rows:
+                print_table(table)
+        for finding in section.findings:
+            _console().print(_harmless(finding), soft_wrap=True)
+
+
+def print_table(table: Table) -> None:
+    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for column in table.columns:
+        grid.add_column(column.heading, justify="right" if column.numeric else "left", overflow="fold")
+    for row in table.rows:
+        grid.add_row(*(_harmless(column.cell(row)) for column in table.columns))
+    console = _console()
+    console.print(_harmless(table.title), style="bold", soft_wrap=True)
+    console.print(grid)
+    for note in table.notes:
+        console.print(_harmless(note), style="dim", soft_wrap=True)
+    console.print()
+
+
+def _console() -> rich.console.Console:
+    width = None if sys.stdout.isatty() else 500  # a log has no margin
+    return rich.console.Console(markup=False, highlight=False, emoji=False, width=width)
+
+
+def _harmless(text: str) -> str:
+    """Names come from files, and must not steer the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", "\ufffd", text)
