@@ -1,0 +1,96 @@
+import pytest
+
+from mpibench.report.content import Options
+from mpibench.report.studies import run_studies
+from mpibench.report.text import tables_by_key
+from tests.support.runs import planted
+
+
+def rows(runs, *keys, clock="steady", table="scaling"):
+    return [
+        tuple(row[key] for key in keys) for row in tables_by_key(run_studies(runs, Options(clock)))[table]
+    ]
+
+
+def notes(runs):
+    return " ".join(note for table in run_studies(runs, Options())[0].tables for note in table.notes)
+
+
+def test_one_rank_is_the_baseline_of_both_strong_and_weak_scaling():
+    runs = [planted(1, 100, 1.0), planted(4, 25, 0.5), planted(4, 100, 1.25)]
+    assert rows(runs, "scaling", "ranks", "samples_per_second", "speedup", "efficiency") == [
+        ("strong", 1, 100, 1, 1),
+        ("strong", 4, 200, 2, 0.5),
+        ("weak", 1, 100, 1, 1),
+        ("weak", 4, 320, pytest.approx(3.2), pytest.approx(0.8)),
+    ]
+    assert "Baseline: 1 rank at 100 samples/s" in notes(runs)
+    assert "One launch gives no interval" in notes(runs)
+
+
+def test_without_one_rank_the_smallest_run_is_the_baseline():
+    runs = [planted(2), planted(8, step_seconds=2)]
+    assert rows(runs, "speedup", "efficiency", "baseline_ranks") == [(1, 1, 2), (2, 0.5, 2)]
+    assert "the smallest run" in notes(runs)
+
+
+def test_repeats_may_differ_in_seed_and_rate_and_give_an_interval():
+    runs = [
+        planted(n, step_seconds=s, settings={"seed": s, "lr": s}) for n in (1, 2) for s in (0.75, 1, 1.25)
+    ]
+    _, (repeats, speedup, low, high) = rows(runs, "repeats", "speedup", "speedup_low", "speedup_high")
+    # Each mean has a relative variance of 0.0625 / 3, and t(0.975) at 4 degrees of freedom is 2.7764.
+    factor = 2.718282 ** (2.7764 * (2 * 0.0625 / 3) ** 0.5)
+    assert (repeats, speedup, low, high) == pytest.approx((3, 2, 2 / factor, 2 * factor), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "difference",
+    [
+        {"threads": 2},
+        {"sync": "mpi"},
+        {"model": "lenet"},
+        {"settings": {"precision": "bf16"}},
+        {"settings": {"size": {"width": 2}}},
+        {"settings": {"a_future_setting": 1}},
+        {"software": {"torch": "2.14.0"}},
+        {"environment": {"NCCL_P2P_DISABLE": "1"}},
+        {"workload": {"file_digest": "edited"}},
+    ],
+    ids=str,
+)
+def test_runs_that_differ_in_anything_that_affects_speed_never_share_a_curve(difference):
+    found = rows([planted(1), planted(2, **difference)], "scaling", "speedup", "curve")
+    assert [row[:2] for row in found] == [(None, 1)] * 2
+
+
+def test_a_global_batch_that_differs_only_by_rounding_joins_the_curve_with_a_note():
+    runs = [planted(1, 1024), planted(3, 342), planted(4, 260)]
+    assert rows(runs, "scaling", "ranks") == [("strong", 1), ("strong", 3), (None, 4)]
+    assert "3 × 342 stands in for 1024" in notes(runs)
+    assert rows([planted(1, 1), planted(2, 1)], "scaling") == [("weak",)] * 2
+
+
+def test_the_same_ranks_on_more_nodes_are_another_curve_and_no_repeat():
+    runs = [planted(1), planted(2), planted(2, nodes=2), planted(4, nodes=2)]
+    found = rows(runs, "curve", "ranks", "nodes", "repeats")
+    assert [(curve.rpartition(", ")[2], *rest) for curve, *rest in found] == [
+        *[("1 per node", 1, 1, 1), ("1 per node", 2, 2, 1)],
+        *[("2 per node", 1, 1, 1), ("2 per node", 2, 1, 1), ("2 per node", 4, 2, 1)],
+    ]
+
+
+def test_the_two_clocks_never_mix():
+    runs = [planted(1), planted(2, step_seconds=1.5)]
+    assert rows(runs, "clock", "speedup", clock="process")[1] == ("process", pytest.approx(2 * 217 / 322))
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [{"flags": {"diverged_replicas": "why"}}, {"flags": {"non_finite_loss": "why"}}, {"status": "failed"}],
+)
+def test_an_invalid_run_stays_in_the_report_but_off_the_curves(fault):
+    runs = [planted(1), planted(2, flags={"short_window": "brief"}), planted(4, **fault)]
+    assert rows(runs, "ranks", "flags") == [(1, []), (2, ["short_window"])]
+    assert rows(runs, "ranks", table="excluded") == [(4,)]
+    assert rows(runs[2:], "ranks") == []

@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import cluster  # noqa: E402
+from tests.support.needs import lacking  # noqa: E402
+from tests.support.shell import Shell  # noqa: E402
+
+hypothesis.settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture
+def shell(tmp_path):
+    return Shell(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def two_nodes(tmp_path_factory):
+    lacking(cluster.why_not())
+    running = cluster.Cluster(tmp_path_factory.mktemp("slurm"), nodes=2, cpus=4)
+    yield running
+    running.stop()
+
+
+@pytest.fixture
+def slurm(two_nodes, tmp_path):
+    """A shell on the head node of a real Slurm with two nodes of four cores."""
+    return Shell(tmp_path, two_nodes.on_head(tmp_path), two_nodes.environment)
+
+
+@pytest.fixture
+def corpus():
+    if "MPIBENCH_CORPUS" not in os.environ:
+        pytest.skip("MPIBENCH_CORPUS does not name a folder of real samples")
+    return Path(os.environ["MPIBENCH_CORPUS"])

@@ -1,0 +1,57 @@
+import json
+
+import pytest
+
+from mpibench.bundled import bundled_files
+from mpibench.workload.model_file import load_model_file
+from tests.support.trainers import make_trainer
+
+GPT2_SMALL = {"vocabulary": 50257, "context": 1024, "width": 768, "depth": 12, "heads": 12}
+COUNTS = [
+    ("fcn5", {}, [14_205_962]),
+    ("lenet", {}, [61_706]),
+    ("alexnet-r", {}, [85_098]),
+    ("resnet56", {}, [853_018]),
+    ("lstm", {}, [6_180_624]),
+    ("resnet18", {}, [11_181_642]),
+    ("resnet50", {}, [25_557_032]),
+    ("dcgan", {}, [3_576_704, 2_765_696]),
+    ("gpt", GPT2_SMALL, [124_439_808]),
+    ("vgg16", {"resolution": 224, "classes": 1000}, [138_357_544]),
+    ("googlenet", {"resolution": 224, "classes": 1000}, [6_998_552]),
+    ("exnet", {"depth": 2}, [32_001 * 1024 + 1025 * 1024 + 1025 * 526]),
+]
+
+
+def test_every_built_in_model_has_a_count():
+    assert {name for name, _, _ in COUNTS} == set(bundled_files("models"))
+
+
+@pytest.mark.parametrize("framework", ["torch", "tensorflow"])
+@pytest.mark.parametrize(("name", "size", "counts"), COUNTS, ids=[name for name, _, _ in COUNTS])
+def test_trainable_parameters_are_as_published(name, size, counts, framework):
+    assert [network.parameters for network in load_model_file(name).workload(size).networks()] == counts
+    assert make_trainer(framework, name, size=size, optimizer="sgd", momentum=0.0).parameters == sum(counts)
+
+
+@pytest.mark.parametrize("name", ["lenet", "resnet18", "googlenet", "dcgan"])
+def test_flops_agree_with_pytorchs_own_counter(name):
+    trainer = make_trainer("torch", name)
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    for module, tree in zip(trainer.networks, load_model_file(name).workload({}).networks(), strict=True):
+        x = torch.zeros(2, *tree.input_shape)
+        with FlopCounterMode(display=False) as counter:
+            module(x.permute(0, 3, 1, 2) if x.ndim == 4 else x)
+        assert tree.forward_flops == counter.get_total_flops() / 2
+
+
+def test_models_command_lists_counts_bytes_and_flops(shell):
+    rows = {row["model"]: row for row in json.loads(shell.mpibench("models --json").ok().out)["models"]}
+    multiply_adds = 784 * 2048 + 2048 * 4096 + 4096 * 1024 + 1024 * 10
+    assert (rows["fcn5"]["gradient_bytes"], rows["fcn5"]["flops_per_sample"]) == (
+        4 * 14_205_962,
+        6 * multiply_adds,
+    )
+    assert "138,357,544" in shell.mpibench("models vgg16 --size resolution=224,classes=1000").ok().out

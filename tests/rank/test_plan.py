@@ -1,0 +1,63 @@
+import pytest
+
+from mpibench.errors import BadInput
+from mpibench.rank.plan import make_plan, resolve_recipe
+from mpibench.settings import Settings
+from mpibench.workload import Recipe
+
+RECIPE = Recipe(lr=0.1, base_batch_size=100, batch_size=100)
+
+
+def plan(ranks=4, samples=4000, **given):
+    settings = Settings(dataset="mnist", **given)
+    return make_plan(settings, resolve_recipe(settings, RECIPE, ranks), ranks, samples, "cpu")
+
+
+def rates(made):
+    return [made.learning_rate(step) for step in range(made.total_steps)]
+
+
+def test_weak_scaling_fixes_the_ranks_batch_and_strong_scaling_the_global_one():
+    assert [plan(n, batch_size=50).global_batch_size for n in (1, 4)] == [50, 200]
+    assert [plan(n, global_batch_size=200).recipe.batch_size for n in (1, 4)] == [200, 50]
+
+
+@pytest.mark.parametrize(("rule", "rate"), [("none", 0.1), ("linear", 0.4), ("sqrt", 0.2)])
+def test_the_rate_ramps_linearly_from_the_base_rate_to_its_rule(rule, rate):
+    found = rates(plan(lr_scaling=rule, lr_warmup_epochs=2, epochs=3))
+    assert (found[0], found[10], found[20], found[29]) == pytest.approx((0.1, (0.1 + rate) / 2, rate, rate))
+
+
+def test_a_batch_below_the_base_starts_at_its_own_rate():
+    assert set(rates(plan(1, batch_size=25))) == {0.025}
+
+
+def test_schedules_follow_the_ramp():
+    stepped, cosine = (rates(plan(lr_schedule=name, epochs=4)) for name in ("step", "cosine"))
+    assert (stepped[0], stepped[19], stepped[20], stepped[30]) == pytest.approx((0.1, 0.4, 0.04, 0.004))
+    assert (cosine[0], cosine[10], cosine[20], cosine[25]) == pytest.approx((0.1, 0.4, 0.3, 0.2))
+
+
+def test_steps_come_after_the_warm_up_and_epochs_include_it():
+    assert plan(steps=7, warmup_steps=3).total_steps == 10
+    assert (plan(epochs=2, samples=4399).total_steps, plan(epochs=1, samples=800).warmup_steps) == (20, 1)
+
+
+def test_another_family_of_optimizer_does_not_inherit_the_recipes_rate():
+    assert (plan(optimizer="adam").recipe.lr, plan(optimizer="adam", lr=0.5).recipe.lr) == (0.001, 0.5)
+    assert plan(optimizer="sgd").recipe.lr == 0.1
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"global_batch_size": 3}, "Use 4."),
+        ({"batch_size": 2000}, "more than an epoch's 4000 samples"),
+        ({"accumulate": 3}, "cannot split"),
+        ({"epochs": 1, "warmup_steps": 10}, "leaves none"),
+        ({"epoch_size": 5000}, "more than the 4000 training samples"),
+    ],
+)
+def test_what_cannot_be_planned_is_refused(given, message):
+    with pytest.raises(BadInput, match=message):
+        plan(**given)

@@ -1,0 +1,149 @@
+"""`python -m mpibench.train`, as it is launched."""
+
+import os
+import pty
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pytest
+
+from mpibench.results.hdf5 import read_run
+from tests.support.needs import need_fashion_mnist, need_modules
+from tests.support.shell import QUICK, TRAIN, mpirun
+
+
+def test_srun_with_no_arguments_trains_eight_ranks_on_two_hosts_through_horovod(slurm):
+    need_modules("torch", "horovod")
+    done = slurm.run("srun -n 8 python -m mpibench.train").ok()
+    (path,) = (slurm.folder / "results").iterdir()
+    with h5py.File(path) as file:
+        root = {
+            name: file.attrs[name] for name in ("format", "format_version", "status", "model", "framework")
+        }
+        assert root == {
+            "format": "mpibench",
+            "format_version": 1,
+            "status": "complete",
+            "model": "fcn5",
+            "framework": "torch",
+        }
+        assert (file.attrs["sync"], file.attrs["world_size"], file.attrs["global_batch_size"]) == (
+            "horovod",
+            8,
+            1024,
+        )
+        assert (file.attrs["learning_rate"], file.attrs["parameters"]) == (0.05, 14_205_962)
+        assert list(file["ranks/host"].asstr()) == ["n1"] * 4 + ["n2"] * 4
+        assert len(set(file["ranks/weights_checksum"])) == 1
+        assert list(file["steps/warmup"]) == [True] * 5 + [False] * 30
+        phases = sum(file["steps"][name][()] for name in ("data", "compute", "sync", "update"))
+        assert phases.shape == (8, 35)
+        assert (phases <= file["steps/seconds"][()] * 1.001).all()
+        assert file["scheduler"].attrs["nodes"] == "n[1-2]"
+    for line in ("8 on 2 hosts (n1, n2)", "8 × cpu", "horovod", "1024 global", "0.05 for sgd", str(path)):
+        assert line in done.out
+    assert done.out.count("throughput") == 1
+
+
+def test_lenet_reaches_85_percent_on_fashion_mnist_in_three_epochs(shell):
+    run = shell.train(need_fashion_mnist(), "--model lenet --batch-size 64 --epochs 3", ranks=2)
+    assert list(run.epochs.end_step) == [468, 936, 1404]
+    assert run.epochs.metric[-1] >= 0.85
+
+
+def test_held_out_samples_count_once_however_unevenly_they_are_shared(shell):
+    untrained = [
+        *need_fashion_mnist(),
+        *["--model", "lenet", "--lr", "1e-12", "--epochs", "1", "--epoch-size", "630"],
+    ]
+    one, three = (shell.train(untrained, "--global-batch-size 315 --sync mpi", ranks=n) for n in (1, 3))
+    assert three.epochs.metric[0] == one.epochs.metric[0]
+    assert one.epochs.metric[0] * 10_000 == pytest.approx(round(one.epochs.metric[0] * 10_000), abs=1e-6)
+
+
+def test_the_result_records_the_ramp_and_the_tuning_but_no_secret(shell):
+    flags = "--model lenet --batch-size 32 --lr 0.01 --base-batch-size 16 --epoch-size 256"
+    environment = {"HOROVOD_CYCLE_TIME": "2", "NCCL_API_TOKEN": "hunter2", "AWS_SECRET": "hunter2"}
+    run = shell.train(flags, "--steps 6 --warmup-steps 0", ranks=2, env=environment)
+    np.testing.assert_allclose(run.steps.learning_rate, [0.01, 0.0175, 0.025, 0.0325, 0.04, 0.04])
+    assert run.environment["HOROVOD_CYCLE_TIME"] == "2"
+    assert "HOROVOD_CYCLE_TIME" not in run.tuning
+    assert run.tuning["OMPI_MCA_mpi_yield_when_idle"] == "1"
+    assert b"hunter2" not in run.path.read_bytes()
+    assert shell.train(QUICK, "--tuning stock").tuning == {}
+
+
+def test_unbound_ranks_get_cores_of_their_own_and_too_many_are_flagged(shell):
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    if len(cpus) < 2:
+        pytest.skip("needs two CPUs")
+    launcher = ["taskset", "-c", ",".join(map(str, cpus)), *mpirun(2), "--bind-to", "none"]
+    shared, crowded = shell.train_each([QUICK, [*QUICK, "--threads", 3]], launcher=launcher)
+    assert list(shared.ranks.threads) == [1, 1]
+    assert "oversubscribed_cores" not in shared.flags
+    assert "oversubscribed_cores" in crowded.flags
+    siblings = f"/sys/devices/system/cpu/cpu{cpus[0]}/topology/thread_siblings_list"
+    if str(cpus[1]) not in shell.run("cat", siblings).out:
+        assert list(shared.ranks.cpus) == list(map(str, cpus))
+
+
+def test_runs_of_one_study_share_a_curve_from_one_rank_to_more_than_there_are_cores(shell):
+    for ranks in (1, 2, 3):
+        shell.train(QUICK, "--threads 1", ranks=ranks)
+    rows = shell.report(".")["scaling"]
+    assert [(row["scaling"], row["ranks"], row["baseline_ranks"]) for row in rows] == [
+        ("weak", n, 1) for n in (1, 2, 3)
+    ]
+
+
+def test_a_loss_that_is_not_finite_is_saved_flagged_and_fails(shell):
+    done = shell.attempt(QUICK, "--lr 1e9 --steps 10 --output run.h5", ranks=2)
+    assert "lower --lr" in done.refusal(code=1)
+    assert not read_run(shell.folder / "run.h5").valid
+
+
+def test_gradients_that_were_never_averaged_are_caught(shell):
+    fault = "from mpibench.backends.torch.exchanges import mpi; mpi.MpiExchange.wait = lambda self: None"
+    program = f"{fault}; import sys, mpibench.train; sys.exit(mpibench.train.main(sys.argv[1:]))"
+    done = shell.run(mpirun(2), [sys.executable, "-c", program], QUICK, "--sync mpi --output run.h5")
+    assert "other weights than rank 0" in done.refusal(code=1)
+    assert "diverged_replicas" in read_run(shell.folder / "run.h5").flags
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_a_log_gets_plain_lines_and_a_terminal_a_bar(shell, ranks):
+    log = shell.attempt(QUICK, ranks=ranks).ok().out
+    assert "step 1/3" in log
+    assert "\x1b" not in log
+
+    screen, terminal = pty.openpty()
+    environment = shell.environment | {"TERM": "xterm"}
+    with subprocess.Popen(
+        [*mpirun(ranks), *TRAIN, *QUICK],
+        cwd=shell.folder,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=terminal,
+    ):
+        os.close(terminal)
+        shown = b""
+        while b"result " not in shown:
+            shown += os.read(screen, 4096)
+    os.close(screen)
+    assert "━" in shown.decode(errors="replace")
+
+
+def test_a_rank_imports_only_its_own_framework_and_no_analysis(shell):
+    program = "import sys, mpibench.train; mpibench.train.main(sys.argv[1:]); print(*sys.modules)"
+    loaded = set(shell.run([sys.executable, "-c", program], QUICK).ok().out.split())
+    assert "torch" in loaded
+    assert not loaded & {"tensorflow", "matplotlib", "scipy", "pandas"}
+
+
+def test_help_loads_neither_mpi_nor_numpy(shell):
+    imports = shell.run([sys.executable, "-X", "importtime", *TRAIN[1:], "--help"]).ok().err
+    assert "msgspec" in imports
+    assert "mpi4py" not in imports
+    assert "numpy" not in imports

@@ -1,0 +1,148 @@
+"""A real multi-node Slurm on this machine, in private namespaces that no traffic can leave.
+
+Run as a script, this is the first process of those namespaces; ending it removes everything.
+"""
+
+import os
+import shutil
+import socket
+import stat
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+PROGRAMS = ("slurmctld", "slurmd", "srun", "munged", "mungekey", "ip", "unshare", "nsenter")
+SYSTEM_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+SUBNET = "10.77.0"
+
+
+def why_not():
+    if os.geteuid():
+        return "starting Slurm needs root"
+    if missing := [name for name in PROGRAMS if not shutil.which(name, path=SYSTEM_PATH)]:
+        return f"not installed: {', '.join(missing)}"
+    if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
+        return "this container may not create namespaces"
+    return None
+
+
+class Cluster:
+    """Nodes n1, n2, ... that each claim `cpus` cores and four dummy GPUs, and a head node."""
+
+    def __init__(self, folder, nodes, cpus):
+        self.environment = {"SLURM_CONF": str(folder / "slurm.conf")}
+        namespaces = ["--pid", "--net", "--uts", "--ipc", "--mount-proc", "--fork", "--kill-child"]
+        with (folder / "init.log").open("w") as log:
+            self._process = subprocess.Popen(
+                ["unshare", *namespaces, sys.executable, "-P", __file__, folder, str(nodes), str(cpus)],
+                env={"PATH": SYSTEM_PATH, **self.environment},
+                stdout=subprocess.PIPE,
+                stderr=log,
+            )
+        if self._process.stdout.readline() != b"ready\n":
+            self.stop()
+            raise RuntimeError("\n".join(path.read_text()[-2000:] for path in folder.glob("*.log")))
+        pid = self._process.pid
+        self._init = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[0]
+
+    def on_head(self, folder):
+        """The words that run a command on the head node, in this folder."""
+        return [
+            "nsenter",
+            "--target",
+            self._init,
+            "--pid",
+            "--net",
+            "--uts",
+            "--ipc",
+            "--mount",
+            f"--wdns={folder}",
+        ]
+
+    def stop(self):
+        self._process.kill()
+        self._process.communicate()
+
+
+def _configuration(folder, nodes, cpus):
+    settings = {
+        "ClusterName": "tests",
+        "SlurmctldHost": "head",
+        "SlurmUser": "root",
+        "StateSaveLocation": folder,
+        "SlurmdSpoolDir": "/run/spool-%n",
+        "SlurmctldPidFile": "/run/slurmctld.pid",
+        "SlurmdPidFile": "/run/slurmd-%n.pid",
+        "SlurmctldLogFile": folder / "slurmctld.log",
+        "SlurmdLogFile": folder / "slurmd-%n.log",
+        "TmpFS": "/run/spool-%n",
+        "ProctrackType": "proctrack/linuxproc",
+        "SelectType": "select/cons_tres",
+        "SelectTypeParameters": "CR_Core",
+        "SlurmdParameters": "config_overrides",  # nodes claim more than the machine has
+        "SchedulerParameters": "batch_sched_delay=0,sched_min_interval=0",
+        "MpiDefault": "pmix",
+        "MailProg": "/bin/true",
+        "GresTypes": "gpu",
+        "NodeName": f"n[1-{nodes}] Sockets=1 CoresPerSocket={cpus} RealMemory=16000 Gres=gpu:4",
+        "PartitionName": "all Nodes=ALL Default=YES",
+    }
+    return "".join(f"{key}={value}\n" for key, value in settings.items())
+
+
+def _do(*commands):
+    for command in commands:
+        subprocess.run(command.split(), check=True, stdout=sys.stderr)
+
+
+def _until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError("the cluster did not come up")
+        time.sleep(0.05)
+
+
+def _output(command):
+    return subprocess.run(command.split(), capture_output=True, text=True).stdout
+
+
+def _serve(folder, nodes, cpus):
+    addresses = {"head": f"{SUBNET}.254"} | {f"n{n}": f"{SUBNET}.{n}" for n in range(1, nodes + 1)}
+    (folder / "slurm.conf").write_text(_configuration(folder, nodes, cpus))
+    (folder / "gres.conf").write_text("Name=gpu File=/run/gpu[0-3]\n")
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # detection fails under `ip netns exec`
+
+    socket.sethostname("head")
+    _do("mount -t tmpfs -o mode=755 tmpfs /run", "mkdir /run/munge")
+    Path("/run/hosts").write_text(
+        "127.0.0.1 localhost\n" + "".join(f"{a} {n}\n" for n, a in addresses.items())
+    )
+    _do("mount --bind /run/hosts /etc/hosts", "mount --bind /dev/null /etc/resolv.conf", "ip link set lo up")
+    _do("ip link add switch up type bridge", f"ip address add {addresses.pop('head')}/24 dev switch")
+    for gpu in range(4):
+        os.mknod(f"/run/gpu{gpu}", stat.S_IFCHR | 0o600, os.makedev(195, gpu))
+
+    _do("mungekey --create --keyfile /run/munge/key")
+    _do("munged --key-file /run/munge/key --seed-file /run/munge/seed --log-file /run/munge/log")
+    subprocess.Popen(["slurmctld", "-D", "-c"], stdout=sys.stderr)
+    _until(lambda: ":6817" in _output("ss -ltn"))
+    for name, address in addresses.items():
+        _do(
+            f"ip netns add {name}", f"ip link add to-{name} up master switch type veth peer eth0 netns {name}"
+        )
+        _do(f"ip -n {name} address add {address}/24 dev eth0", f"mkdir /run/spool-{name}")
+        _do(f"ip -n {name} link set eth0 up", f"ip -n {name} link set lo up")
+        boot = f"hostname {name} && mount -t tmpfs tmpfs /dev/shm && exec slurmd -D -N {name}"
+        subprocess.Popen(
+            ["ip", "netns", "exec", name, "unshare", "--uts", "--ipc", "sh", "-c", boot], stdout=sys.stderr
+        )
+    _until(lambda: _output("sinfo --noheader --Node --format %t").split() == ["idle"] * nodes)
+    print("ready", flush=True)
+    while True:
+        os.wait()  # as the first process, it inherits every orphan
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

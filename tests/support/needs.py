@@ -1,0 +1,24 @@
+"""What a test needs of the machine. Under CI=true, lacking it is a failure rather than a skip."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+
+
+def lacking(reason):
+    if reason:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def need_modules(*names):
+    lacking(next((f"{name} is not installed" for name in names if not importlib.util.find_spec(name)), None))
+
+
+def need_fashion_mnist():
+    lacking(not FASHION_MNIST.is_dir() and "Debian's dataset-fashion-mnist is not installed")
+    return ["--dataset", "fashion-mnist", "--data-dir", FASHION_MNIST]

@@ -1,0 +1,103 @@
+"""Runs mpibench as a user does: in processes of its own, in an empty folder."""
+
+import itertools
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+
+from mpibench.horovod_build.toolchain import search_path
+from mpibench.launching import RUN_ANYWHERE
+from mpibench.results.hdf5 import read_run
+from tests.support.needs import ROOT, need_modules
+
+TRAIN = [sys.executable, "-m", "mpibench.train"]
+QUICK = ["--model", "lenet", "--batch-size", "8", "--steps", "2", "--warmup-steps", "1"]
+
+
+@dataclass
+class Done:
+    code: int
+    out: str
+    err: str
+
+    def refusal(self, code=2):
+        """The one error message, which came with no traceback."""
+        assert self.code == code, self.out + self.err
+        assert "Traceback" not in self.err, self.err
+        assert self.err.count("mpibench: error:") == 1, self.err
+        return self.err.partition("mpibench: error: ")[2]
+
+    def ok(self):
+        assert self.code == 0, self.out + self.err
+        return self
+
+
+def mpirun(ranks):
+    return ["mpiexec", "-n", str(ranks)] if ranks else []
+
+
+def words(*arguments):
+    """Strings are split as a shell would; lists are flattened."""
+    return [
+        str(word)
+        for argument in arguments
+        for word in (
+            shlex.split(argument)
+            if isinstance(argument, str)
+            else argument
+            if isinstance(argument, list)
+            else [argument]
+        )
+    ]
+
+
+class Shell:
+    def __init__(self, folder, prefix=(), environment=None):
+        self.folder, self._prefix, self._names = folder, list(prefix), itertools.count()
+        outside = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM_", "MPIBENCH_", "OMP_"))}
+        own = {"PATH": search_path(), "CUDA_VISIBLE_DEVICES": "", "MPIBENCH_CACHE": str(folder / "cache")}
+        self.environment = outside | RUN_ANYWHERE | own | (environment or {})
+
+    def run(self, *arguments, env=None, timeout=600):
+        with subprocess.Popen(
+            self._prefix + words(*arguments),
+            cwd=self.folder,
+            env=self.environment | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        ) as process:
+            try:
+                out, err = process.communicate(timeout=timeout)
+            except BaseException:
+                os.killpg(process.pid, signal.SIGTERM)  # unlike a kill, this lets a launcher end its ranks
+                raise
+        return Done(process.returncode, out, err)
+
+    def mpibench(self, *arguments, **options):
+        return self.run([sys.executable, "-m", "mpibench"], *arguments, **options)
+
+    def report(self, *arguments):
+        return json.loads(self.mpibench("report --json", *arguments).ok().out)
+
+    def attempt(self, *arguments, ranks=None, **options):
+        return self.run(mpirun(ranks), TRAIN, *arguments, **options)
+
+    def train(self, *arguments, **options):
+        return self.train_each([words(*arguments)], **options)[0]
+
+    def train_each(self, argument_lists, ranks=None, launcher=None, **options):
+        """Several runs in one launch, which imports the framework only once. Returns their results."""
+        lists = [words(each, f"--output run-{next(self._names)}.h5") for each in argument_lists]
+        given = {word for each in lists for word in each}
+        need_modules("tensorflow" if "tensorflow" in given else "torch", *given & {"horovod"})
+        several = [sys.executable, "-P", ROOT / "tests/support/train_each.py", json.dumps(lists)]
+        self.run(launcher or mpirun(ranks), several if len(lists) > 1 else TRAIN + lists[0], **options).ok()
+        return [read_run(self.folder / each[-1]) for each in lists]

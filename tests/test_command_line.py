@@ -1,0 +1,94 @@
+import pytest
+
+from mpibench import cli
+from mpibench.arguments import Parser
+from mpibench.errors import BadInput
+from mpibench.flags import add_flags, settings_from_flags
+from mpibench.launching import Launch, detect_launch, size_mismatch
+from mpibench.progress import Progress
+from mpibench.settings import Settings
+
+
+def parse(line):
+    parser = Parser("train", "")
+    add_flags(parser)
+    return settings_from_flags(vars(parser.parse(line.split())))
+
+
+def test_flags_become_typed_settings():
+    expected = Settings(
+        lr=0.01, gpus=(0, 2), size={"depth": 4, "dropout": 0.5, "width": 8}, compile=True, seed=3
+    )
+    assert (
+        parse("--lr .01 --gpus 0,2 --size depth=4,dropout=.5 --size width=8 --compile --seed=3") == expected
+    )
+    assert parse("") == Settings()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--batchsize 4", "Did you mean --batch-size?"),
+        ("--precision FP32", "Did you mean 'fp32'?"),
+        ("--framework pytorch", "Did you mean 'torch'?"),
+        ("--steps 0", "--steps takes a whole number, 1 or more, not '0'"),
+        ("--steps null", "--steps takes a whole number"),
+        ("--batch-size 1.5", "takes a whole number"),
+        ("--lr 0,1", "takes a number above 0"),
+        ("--lr nan", "takes a number above 0"),
+        ("--momentum 1", "from 0 to below 1"),
+        ("--gpus a", "such as 0,2"),
+        ("--size 224", "such as depth=4"),
+        ("--size dropout=inf", "such as depth=4"),
+        ("--steps 1 --epochs 1", "not both"),
+        ("--batch-size 1 --global-batch-size 1", "not both"),
+        ("--framework tensorflow --sync ddp", "which has: horovod, mpi, grpc, none"),
+        ("--data-dir here", "needs --dataset"),
+    ],
+)
+def test_wrong_flags_name_their_cause(line, message):
+    with pytest.raises(BadInput) as raised:
+        parse(line)
+    assert message in str(raised.value)
+
+
+@pytest.mark.parametrize("command", cli.COMMANDS)
+def test_every_command_has_help(shell, command):
+    assert command in shell.mpibench("--help").ok().out
+    assert "usage:" in shell.mpibench(command, "--help").ok().out
+
+
+def test_a_wrong_command_gets_the_nearest(shell):
+    assert "Did you mean 'report'?" in shell.mpibench("reprot").refusal()
+
+
+STEP = {"SLURM_NTASKS": "8", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "launch"),
+    [
+        ({}, Launch("none", 1, 0)),
+        ({"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}, Launch("none", 8, 0)),
+        (STEP | {"SLURM_MPI_TYPE": "pmix"}, Launch("srun", 2, 1, "pmix")),
+        (STEP | {"PMI_SIZE": "2", "PMI_RANK": "1"}, Launch("srun", 2, 1)),
+        (STEP | {"OMPI_COMM_WORLD_SIZE": "6", "OMPI_COMM_WORLD_RANK": "5"}, Launch("mpirun", 6, 5)),
+        (STEP | {"PMI_SIZE": "6", "PMI_RANK": "5", "MPI_LOCALNRANKS": "3"}, Launch("mpirun", 6, 5)),
+    ],
+)
+def test_the_size_asked_for_comes_from_the_innermost_launcher(environment, launch):
+    assert detect_launch(environment) == launch
+
+
+def test_the_fix_for_worlds_of_one_depends_on_the_library():
+    assert "--mpi=pmix" in size_mismatch(Launch("srun", 8, 0, "pmi2"), 1, "Open MPI v5.0.11")
+    assert "--mpi=pmi2" in size_mismatch(Launch("srun", 8, 0, "none"), 1, "MPICH Version: 4.3")
+    assert size_mismatch(Launch("srun", 8, 0), 8, "MPICH") is None
+
+
+def test_a_log_gets_a_progress_line_every_ten_seconds(capsys):
+    times = iter(range(25))
+    with Progress("job", 25, terminal=False, clock=lambda: next(times)) as progress:
+        for done in range(25):
+            progress.update(done)
+    assert capsys.readouterr().out == "job   0%\njob  40%\njob  80%\n"
