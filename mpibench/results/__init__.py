@@ -1,0 +1,1 @@
+"""The result file: the only thing that running and analysing share."""
