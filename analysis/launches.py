@@ -2,24 +2,24 @@
 
 from collections.abc import Sequence
 
+import msgspec
+
 from mpibench.report.content import (
-    CLOCK_NAMES,
     Column,
-    Options,
+    Context,
     Row,
     Section,
     Table,
     text_column,
     whole_column,
 )
-from mpibench.report.points import hardware_of
 from mpibench.results.run import INVALIDATING, Clock, Run
 from mpibench.wording import count, quality
 
 ORDER = 90
 
 
-def study(runs: Sequence[Run], options: Options) -> Section:
+def study(runs: Sequence[Run], context: Context) -> Section:
     runs = sorted(runs, key=lambda run: (run.model, run.world_size, run.started))
     excluded = [{**_identity(run), "reason": _why_excluded(run)} for run in runs if not run.valid]
     warnings = [
@@ -34,20 +34,30 @@ def study(runs: Sequence[Run], options: Options) -> Section:
         *identity,
         whole_column("measured_steps", "steps"),
         Column("seconds", "time (s)"),
+        text_column("clock", "clock"),
         Column("startup_seconds", "start-up (s)"),
         Column("samples_per_second", "samples/s"),
         text_column("quality", "quality"),
     )
+    failed = [msgspec.structs.asdict(failure) for failure in context.failures]
+    failure_columns = (
+        text_column("point", "point"),
+        whole_column("repeat", "repeat"),
+        text_column("reason", "why"),
+    )
     tables = [
+        Table(
+            "failed", "Launches that left no result", (*failure_columns, text_column("log", "log")), failed
+        ),
         Table("excluded", "Kept off the curves", (*identity, text_column("reason", "why")), excluded),
         Table(
             "warnings", "Warnings", (*identity, text_column("explanation", "warning")), warnings, (), False
         ),
         Table(
             "runs",
-            f"All launches; {CLOCK_NAMES[options.clock]}",
+            "All launches",
             launch_columns,
-            [_launch(run, options.clock) for run in runs],
+            [_launch(run, context.clock) for run in runs],
             on_terminal=False,
         ),
         Table(
@@ -59,6 +69,7 @@ def study(runs: Sequence[Run], options: Options) -> Section:
         ),
     ]
     findings = [f"Kept off the curves: {count(len(excluded), 'launch')} of {len(runs)}."] if excluded else []
+    findings += [f"No result from {count(len(failed), 'launch')}."] if failed else []
     pictures = [
         (f"Images generated at the end of {_identity(run)['name']}.", run.samples)
         for run in sorted(runs, key=lambda run: -run.samples_trained("process"))
@@ -91,15 +102,15 @@ def _launch(run: Run, clock: Clock) -> Row:
         "framework": run.framework,
         "sync": run.sync,
         "dataset": dataset,
-        "hardware": hardware_of(run),
+        "hardware": run.hardware_name,
         "nodes": run.nodes,
         "threads": run.threads,
         "batch_size": run.batch_size,
         "global_batch_size": run.global_batch_size,
         "measured_steps": run.measured_steps,
-        "clock": clock,
+        "clock": "process" if run.is_command else clock,
         "seconds": run.seconds(clock) if timed else None,
-        "samples_per_second": run.samples_per_second(clock) if timed else None,
+        "samples_per_second": run.samples_per_second(clock) if timed and not run.is_command else None,
         "startup_seconds": float(run.ranks.startup_seconds.max()),
         "metric": run.metric,
         "metric_value": metric,

@@ -1,6 +1,7 @@
 """The `mpibench` command: picks a subcommand, and imports nothing but that one."""
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -9,9 +10,10 @@ from mpibench import __version__, errors
 # name: (module with a `main(argv) -> int`, summary)
 COMMANDS = {
     "train": ("mpibench.train", "run one benchmark; the same as `python -m mpibench.train`"),
+    "sweep": ("mpibench.commands.sweep", "run or resume a whole study through srun, sbatch or mpirun"),
     "report": ("mpibench.commands.report", "speedup and efficiency from result files"),
     "models": ("mpibench.commands.models", "list the models, with parameters and FLOPs"),
-    "data": ("mpibench.commands.data", "list the data sets, or download one"),
+    "data": ("mpibench.commands.data", "list, download or export data sets"),
     "install-horovod": ("mpibench.commands.install_horovod", "build Horovod for this environment"),
 }
 
@@ -31,6 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except errors.MpibenchError as error:
         errors.show(error)
         return error.exit_code
+    except BrokenPipeError:  # piped into `head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except KeyboardInterrupt:
         errors.show(errors.Interrupted("interrupted."))
         return errors.Interrupted.exit_code

@@ -22,7 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     """Flags that are not given stay out of the namespace, so that Settings alone holds the defaults."""
     group: Any = parser
     for name, field in _FIELDS.items():
-        about, kind = get_args(field.type)[-1], _kind(name)
+        about, kind = get_args(field.type)[-1], kind_of(name)
         if about.extra["heading"]:
             group = parser.add_argument_group(about.extra["heading"])
         options: dict[str, Any] = {"metavar": about.extra["metavar"], "help": about.description}
@@ -37,16 +37,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag(name), default=argparse.SUPPRESS, **options)
 
 
-def settings_from_flags(given: Mapping[str, Any]) -> Settings:
-    settings = Settings(**{name: _convert(name, given[name]) for name in _FIELDS if name in given})
-    settings.check()
+def settings_from_flags(given: Mapping[str, Any], own_program: bool = False) -> Settings:
+    settings = Settings(**{name: parse_value(name, given[name]) for name in _FIELDS if name in given})
+    settings.check(own_program)
     return settings
 
 
-def _convert(name: str, given: Any) -> Any:
+def parse_value(name: str, given: Any) -> Any:
     text = ",".join(given) if isinstance(given, list) else given
     try:
-        return msgspec.convert(_parse(_kind(name), text), _FIELDS[name].type)
+        return msgspec.convert(_parse(kind_of(name), text), _FIELDS[name].type)
     except (msgspec.ValidationError, ValueError):
         raise BadInput(f"{flag(name)} takes {expected(name)}, not '{text}'.") from None
 
@@ -71,7 +71,7 @@ def _number(text: str) -> int | float:
 
 def expected(name: str) -> str:
     """The values that a setting takes, in words."""
-    match _kind(name):
+    match kind_of(name):
         case types.IntType(ge=least):
             return f"a whole number, {least} or more"
         case types.FloatType(gt=above, lt=below):
@@ -82,7 +82,7 @@ def expected(name: str) -> str:
             return "names with numbers, such as depth=4,width=256"
 
 
-def _kind(name: str) -> types.Type:
+def kind_of(name: str) -> types.Type:
     described = types.type_info(_FIELDS[name].type)
     kind = described.type if isinstance(described, types.Metadata) else described
     return kind.types[0] if isinstance(kind, types.UnionType) else kind

@@ -46,6 +46,12 @@ def detect_launch(environment: Mapping[str, str]) -> Launch:
     return Launch("none", int(environment.get("SLURM_NTASKS", 1)), 0)
 
 
+def local_rank(environment: Mapping[str, str]) -> int:
+    """For a process that must not start MPI."""
+    names = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+    return next((int(environment[name]) for name in names if name in environment), 0)
+
+
 def size_mismatch(launch: Launch, world_size: int, library: str) -> str | None:
     """Why the world is not the size asked for, and the fix; None if it is."""
     if world_size == launch.size:

@@ -12,10 +12,10 @@ import numpy as np
 
 from mpibench.backends.selection import load_backend
 from mpibench.errors import BadInput, unknown
+from mpibench.hardware.gpus import visible_gpus
 from mpibench.launching import detect_launch
 from mpibench.rank import provenance
 from mpibench.rank.checks import checksum
-from mpibench.rank.gpus import visible_gpus
 from mpibench.rank.loop import Evaluation
 from mpibench.rank.record import describe_rank, gather_run, publish
 from mpibench.rank.stopwatch import COLUMNS, Stopwatch
@@ -120,6 +120,7 @@ class Recorder:
             command=shlex.join(["python", *sys.argv]),
             settings=self._settings | self._labels | {"warmup_steps": self._warmup_steps},
             software=provenance.software_versions(*{framework, "horovod"} & set(sys.modules)),
+            hardware=provenance.node_hardware(),
             environment=provenance.relevant_environment(os.environ),
             **{tree: {} for tree in ("workload", "data", "exchange", "tuning")},
             **self._labels,

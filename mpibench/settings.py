@@ -17,6 +17,7 @@ LrScaling = Literal["none", "linear", "sqrt"]
 LrSchedule = Literal["constant", "step", "cosine"]
 Sync = Literal["auto", "horovod", "mpi", "ddp", "grpc", "none"]
 
+ROUNDING = 0.05  # the most by which a global batch may be rounded, and still count as the same
 EXCHANGES = {"torch": ("horovod", "mpi", "ddp", "none"), "tensorflow": ("horovod", "mpi", "grpc", "none")}
 
 
@@ -42,6 +43,13 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Literal["memory", "stream"], _about("hold the data once per node, or read it from disk at each step")
     ] = "memory"
     loaders: Annotated[Count, _about("threads per rank that read ahead when streaming", "N")] = 2
+    page_cache: Annotated[
+        Literal["cold", "warm"] | None,
+        _about("evict the streamed files before each epoch, or read them first"),
+    ] = None
+    stage_to: Annotated[
+        str | None, _about("copy --data-dir here first; variables such as $TMPDIR expand on each node", "DIR")
+    ] = None
 
     batch_size: Annotated[
         Count | None, _about("samples per rank and step: weak scaling", "N", heading="batch and length")
@@ -82,6 +90,14 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         tuple[Index, ...] | None, _about("a visible GPU for each rank of a node, such as 0,2", "IDS")
     ] = None
     threads: Annotated[Count | None, _about("threads per rank (default: its share of the cores)", "N")] = None
+    bind: Annotated[
+        Literal["auto", "fill", "spread", "none"],
+        _about("fill one socket's cores, then the next, then hyperthreads; or spread over NUMA nodes"),
+    ] = "auto"
+    sockets: Annotated[Count | None, _about("use only the first N sockets, with fill or spread", "N")] = None
+    jobs: Annotated[Count | None, _about("the N ranks are independent trainings, started together", "N")] = (
+        None
+    )
     precision: Annotated[
         Literal["fp32", "tf32", "bf16", "fp16"] | None,
         _about("arithmetic (default: fp32, or the framework's own under --tuning stock)"),
@@ -97,9 +113,20 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     output: Annotated[
         str, _about("a .h5 file, or a folder in which to pick a free name", "PATH", heading="result")
     ] = "results"
+    hardware: Annotated[str | None, _about("a name for reports (default: the processor's)", "NAME")] = None
 
-    def check(self) -> None:
-        """Refuse the combinations that are wrong on any machine."""
+    def check(self, own_program: bool = False) -> None:
+        """Refuse the combinations that are wrong on any machine. Another program is only placed."""
+        if self.sockets and self.bind not in ("fill", "spread"):
+            raise BadInput("--sockets needs --bind fill or --bind spread.")
+        if own_program:
+            return
+        if self.jobs and self.sync not in ("auto", "none"):
+            raise BadInput(f"--jobs are independent, so --sync {self.sync} has no meaning. Leave it out.")
+        if self.page_cache and self.data_mode != "stream":
+            raise BadInput("--page-cache needs --data-mode stream.")
+        if self.stage_to and not self.data_dir:
+            raise BadInput("--stage-to needs --data-dir, the folder to copy.")
         if self.batch_size and self.global_batch_size:
             raise BadInput("give --batch-size (per rank) or --global-batch-size (in total), not both.")
         if self.steps and self.epochs:

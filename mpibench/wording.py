@@ -17,3 +17,9 @@ def count(amount: int, noun: str) -> str:
 def quality(metric: str, value: float, dataset: str) -> str:
     shown = f"{value:.1%}" if metric == "accuracy" else number(value)
     return f"{metric} {shown}{' on synthetic data' if dataset == 'synthetic' else ''}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

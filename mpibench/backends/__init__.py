@@ -12,8 +12,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from mpibench.errors import BadInput
-from mpibench.rank.gpus import Gpu
-from mpibench.rank.network import Interface
+from mpibench.hardware.gpus import Gpu
+from mpibench.hardware.network import Interface
 from mpibench.rank.stopwatch import Stopwatch
 from mpibench.rank.world import World
 from mpibench.settings import Settings

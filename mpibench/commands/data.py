@@ -1,30 +1,57 @@
-"""List the data sets, or download one. Training itself never touches the network."""
+"""List, download or export data sets. Training itself never touches the network."""
 
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from mpibench.arguments import Parser
 
 
 def main(argv: Sequence[str]) -> int:
     parser = Parser("mpibench data", __doc__)
-    parser.add_argument("action", nargs="?", choices=["list", "fetch"], default="list")
-    parser.add_argument("names", nargs="*", metavar="NAME", help="the data sets to fetch")
+    parser.add_argument("action", nargs="?", choices=["list", "fetch", "export"], default="list")
     parser.add_argument(
-        "--data-dir", metavar="DIR", help="fetch into DIR/NAME (default: $MPIBENCH_DATA, or the cache)"
+        "names", nargs="*", metavar="NAME", help="the data sets to fetch, or the one to export"
     )
-    parser.add_argument("--mirror", metavar="URL", help="a folder on a web server that holds the same files")
+    parser.add_argument(
+        "--data-dir",
+        metavar="DIR",
+        help="where to fetch to, or export from (default: $MPIBENCH_DATA, or the cache)",
+    )
+    parser.add_argument("--mirror", metavar="URL", help="fetch from this folder on a web server")
+    parser.add_argument("--to", type=Path, metavar="DIR", help="export into this new folder")
+    parser.add_argument(
+        "--layout",
+        choices=["packed", "files"],
+        default="packed",
+        help="a few large files, or a PNG per sample",
+    )
+    parser.add_argument(
+        "--model", metavar="NAME", help="export synthetic data or image files at its input size"
+    )
     parser.add_argument("--json", action="store_true", help="print the list as one JSON object")
     arguments = parser.parse(argv)
-    if (arguments.action == "fetch") != bool(arguments.names):
-        parser.error("name the data sets to fetch, as in `mpibench data fetch mnist`")
+    if (arguments.action == "list") == bool(arguments.names):
+        parser.error("fetch and export take a name, and list none: `mpibench data fetch mnist`")
 
     if arguments.action == "list":
         _list(arguments.json)
-    else:
+    elif arguments.action == "fetch":
         from mpibench.data.fetch import fetch
 
         for name in arguments.names:
             print(f"{name} is in {fetch(name, arguments.data_dir, arguments.mirror)}", flush=True)
+    else:
+        if len(arguments.names) > 1 or not arguments.to:
+            parser.error("export takes one name and a folder: `mpibench data export cifar10 --to DIR`")
+        from mpibench.data.export import export, open_for_export
+
+        export(
+            open_for_export(arguments.names[0], arguments.data_dir, arguments.model),
+            arguments.to,
+            arguments.layout,
+        )
+        print(f"Train on it with: --dataset images --data-dir {shlex.quote(str(arguments.to))}")
     return 0
 
 

@@ -71,7 +71,7 @@ SOURCES = {
             "ptb.test.txt": "8b80168b89c18661a38ef683c0dc3721",
         },
     ),
-    "images": Source("images", "your own image files, a folder per class", "image_folder:read"),
+    "images": Source("images", "your own image files, a folder per class; or an export", "image_folder:read"),
     "text": Source("text", "your own UTF-8 text: a file or a folder", "text:read"),
     "sparse": Source("sparse", "your own x and y matrices: Matrix Market or .npz", "sparse:read"),
 }

@@ -31,7 +31,10 @@ class Feed:
     def training(self, steps: int) -> Iterator[list[Batch]]:
         """For each step, one batch per pass."""
         shares = itertools.islice(self.order.shares(self.rank, self.ranks), steps)
-        return _read_ahead(self._step_batches, shares, self.loaders)
+        # Reading stops at an epoch's end, or the pause that follows would hide the next one's first reads.
+        for _ in range(0, steps, self.order.steps_per_epoch):
+            epoch = itertools.islice(shares, self.order.steps_per_epoch)
+            yield from _read_ahead(self._step_batches, epoch, self.loaders)
 
     def held_out(self) -> Iterator[Batch]:
         size = self.order.global_batch_size // self.ranks // self.passes

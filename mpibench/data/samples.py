@@ -1,6 +1,6 @@
 """The three kinds of samples. Their fields are plain arrays, so that a node can share them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +15,9 @@ class Rows(Protocol):
 
     @property
     def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def paths(self) -> Sequence[Path]: ...
 
     def __getitem__(self, indices: np.ndarray) -> np.ndarray: ...
 

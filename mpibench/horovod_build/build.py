@@ -12,7 +12,8 @@ import psutil
 from packaging.version import Version
 
 from mpibench.horovod_build.cuda import Cuda
-from mpibench.horovod_build.toolchain import Framework, Mpi, search_path
+from mpibench.horovod_build.toolchain import Framework, Mpi
+from mpibench.programs import search_path
 
 _REVISION = 1  # raise it when a change here alters the wheel, so that cached ones are not reused
 _BYTES_PER_COMPILER = 3 * 2**30

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from mpibench.errors import MpibenchError
 from mpibench.horovod_build.build import Build
-from mpibench.horovod_build.toolchain import find_program
 from mpibench.launching import RUN_ANYWHERE
+from mpibench.programs import find_program
 
 _TIMEOUT_SECONDS = 300
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from mpibench.cache import cache_folder
 from mpibench.errors import BadInput, MpibenchError
 from mpibench.horovod_build.build import Build, prepare
-from mpibench.horovod_build.toolchain import find_program
+from mpibench.programs import find_program
 from mpibench.progress import Progress
 
 VERSION = "0.28.1"

@@ -4,6 +4,7 @@ import time
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
+from typing import Any
 
 from mpibench.backends import Setup
 from mpibench.backends.selection import configure_environment, load_backend, resolve_sync, why_no_horovod
@@ -17,6 +18,7 @@ from mpibench.rank.node_data import load_on_node
 from mpibench.rank.placement import choose_device, claim_cores
 from mpibench.rank.plan import Plan, make_plan, resolve_recipe
 from mpibench.rank.preparation import Preparation
+from mpibench.rank.staging import stage
 from mpibench.rank.world import World
 from mpibench.results.destination import Destination, check_destination
 from mpibench.settings import Settings
@@ -38,6 +40,8 @@ class Assembly:
     load_seconds: float
     why_not_horovod: str | None
     flags: dict[str, str]
+    boundaries: dict[str, Any]
+    staging: dict[str, Any]
 
     def blaming_model(self) -> AbstractContextManager[None]:
         """Shows the user's line if their network raises."""
@@ -46,17 +50,21 @@ class Assembly:
 
 def assemble(settings: Settings, preparation: Preparation, world: World) -> Assembly:
     """What is quick to check comes first, so that a mistake does not wait for a framework to load."""
-    cores = claim_cores(settings, bool(preparation.gpus), world)
+    ranks = 1 if settings.jobs else world.size  # that train one model together
+    cores, boundaries = claim_cores(settings, bool(preparation.gpus), world)
     configure_environment(settings)
     with world.together():
+        if settings.jobs and settings.jobs != world.size:
+            raise BadInput(f"--jobs {settings.jobs} needs as many ranks, but {world.size} were started.")
         model = load_model_file(settings.model)
         workload = model.workload(settings.size)
         check_name(settings.dataset, workload.task)
-        recipe = resolve_recipe(settings, workload.recipe, world.size)
+        recipe = resolve_recipe(settings, workload.recipe, ranks)
         destination = check_destination(settings.output) if world.rank == 0 else None
 
+    data_dir, staging = stage(settings, world)
     began = time.perf_counter()
-    dataset = load_on_node(settings, workload.task, world)
+    dataset = load_on_node(settings, data_dir, workload.task, world)
     load_seconds = time.perf_counter() - began
     with world.together():
         dictated = {name: size for name, size in dataset.sizes.items() if name in model.default_sizes}
@@ -69,32 +77,29 @@ def assemble(settings: Settings, preparation: Preparation, world: World) -> Asse
     with world.together():
         if settings.precision == "tf32" and not device.gpu:
             raise BadInput("--precision tf32 exists only on GPUs. Use fp32 or bf16.")
-        plan = make_plan(settings, recipe, world.size, len(dataset.train), "cuda" if device.gpu else "cpu")
-        wants_horovod = settings.sync in ("auto", "horovod")
+        plan = make_plan(settings, recipe, ranks, len(dataset.train), "cuda" if device.gpu else "cpu")
+        wants_horovod = settings.sync in ("auto", "horovod") and not settings.jobs
         obstacle = why_no_horovod(settings.framework, bool(device.gpu)) if wants_horovod else None
     obstacle = next(filter(None, world.comm.allgather(obstacle)), None)
     with world.together():
-        sync = resolve_sync(settings.sync, obstacle)
+        sync = "none" if settings.jobs else resolve_sync(settings.sync, obstacle)
     link = find_link(world, settings.interface, needs_sockets=sync in ("ddp", "grpc"))
 
     order = Order(len(dataset.train), plan.global_batch_size, plan.steps_per_epoch, settings.seed)
     loaders = settings.loaders if settings.data_mode == "stream" else 0
     flags = {"gpu_unused": device.warning, "mislabelled_data": dataset.warning}
-    if cores.oversubscribed:
-        flags["oversubscribed_cores"] = (
-            f"the ranks on {world.host} have more threads than CPUs, so they compete; "
-            "start fewer, or ask for more cores (--cpus-per-task)"
-        )
     return Assembly(
         Setup(settings, workload, recipe, world, sync, cores.threads, device.gpu, link.interface),
         backend,
         model,
         sizes,
         plan,
-        Feed(dataset, workload.task, order, world.rank, world.size, settings.accumulate, loaders),
+        Feed(dataset, workload.task, order, world.rank % ranks, ranks, settings.accumulate, loaders),
         link,
         destination,
         load_seconds,
         obstacle,
-        {name: text for name, text in flags.items() if text},
+        {name: text for name, text in flags.items() if text} | cores.flags(world.host),
+        boundaries,
+        staging,
     )

@@ -69,6 +69,7 @@ def announce(
     devices = Counter(
         (rank["device"].partition(":")[0], rank["processor"], rank["threads"]) for rank in ranks
     )
+    jobs = " independent jobs" if settings.jobs else ""
     rate = f"{plan.scaled_rate:.4g} for {recipe.optimizer}"
     if plan.scaled_rate != recipe.lr:
         rate += f" ({recipe.lr_scaling} rule, from {recipe.lr:g} at batch {recipe.base_batch_size})"
@@ -77,7 +78,7 @@ def announce(
     _print(
         model=f"{name} in {settings.framework}, {parameters:,} parameters, {settings.arithmetic} precision",
         data=f"{settings.dataset}, {count(plan.steps_per_epoch, 'step')} an epoch",
-        ranks=f"{plan.ranks} on {count(len(hosts), 'host')} ({shown})",
+        ranks=f"{len(ranks)}{jobs} on {count(len(hosts), 'host')} ({shown})",
         devices="; ".join(
             f"{n} × {kind} ({processor}), {count(threads, 'thread')} each"
             for (kind, processor, threads), n in devices.items()

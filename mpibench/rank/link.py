@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from mpibench.rank.network import Interface, choose_interfaces, interfaces_in_use, local_interfaces
+from mpibench.hardware.network import Interface, choose_interfaces, interfaces_in_use, local_interfaces
 from mpibench.rank.world import World
 
 

@@ -30,6 +30,7 @@ def train(
     evaluate: Callable[[], float],
     barrier: Callable[[], None],
     observer: Observer,
+    before_epoch: Callable[[], None] = lambda: None,
     clock: Callable[[], float] = time.perf_counter,
 ) -> list[Evaluation]:
     stopwatch, evaluations = trainer.stopwatch, []
@@ -39,6 +40,7 @@ def train(
         barrier()
         stopwatch.restart()
 
+    before_epoch()
     start_together()
     for step, batch in enumerate(batches):
         trainer.step(batch, plan.learning_rate(step))
@@ -50,6 +52,8 @@ def train(
             began = clock()
             evaluations.append(Evaluation(evaluate(), done, clock() - began))
             observer.evaluated(evaluations[-1])
+            if done < plan.total_steps:
+                before_epoch()
             start_together()
         elif done == plan.warmup_steps:
             start_together()  # opens the measured window

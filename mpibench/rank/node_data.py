@@ -35,24 +35,25 @@ class _Slot:
         return memory[self.start : self.end].view(self.dtype).reshape(self.shape)
 
 
-def load_on_node(settings: Settings, task: Task, world: World) -> Dataset:
+def load_on_node(settings: Settings, data_dir: str | None, task: Task, world: World) -> Dataset:
     """The node's first rank opens the data set; all its ranks share the work of reading files."""
+    node = world.alone if settings.jobs else world.node  # independent jobs each hold their own
     opened, slots = None, {}
     with world.together():
-        if world.node.rank == 0:
-            opened = open_dataset(settings.dataset, settings.data_dir, task, settings.seed)
-            slots = _lay_out(settings, opened, shared=world.node.size > 1)
+        if node.rank == 0:
+            opened = open_dataset(settings.dataset, data_dir, task, settings.seed)
+            slots = _lay_out(settings, opened, shared=node.size > 1)
     arrays = {key: value for key, value in _fields(opened).items() if isinstance(value, np.ndarray)}
-    dataset, slots = world.node.bcast(opened and (_with_fields(opened, dict.fromkeys(arrays)), slots))
+    dataset, slots = node.bcast(opened and (_with_fields(opened, dict.fromkeys(arrays)), slots))
 
-    memory = _allocate(max(slot.end for slot in slots.values()), world)
+    memory = _allocate(max(slot.end for slot in slots.values()), node)
     views = {key: slot.view(memory) for key, slot in slots.items()}
     with world.together():
         for key, view in views.items():
             if key in arrays:
                 view[...] = arrays[key]
             elif (rows := _fields(dataset)[key]) is not None:
-                _fill(view, rows, world.node.rank, world.node.size)
+                _fill(view, rows, node.rank, node.size)
     return _with_fields(dataset, views)
 
 
@@ -95,11 +96,11 @@ def _lay_out(settings: Settings, dataset: Dataset, shared: bool) -> dict[tuple[s
     return slots
 
 
-def _allocate(size: int, world: World) -> np.ndarray:
-    if world.node.size == 1:
+def _allocate(size: int, node: Any) -> np.ndarray:
+    if node.size == 1:
         return np.empty(size, np.uint8)
     # The window lives as long as the process: arrays point into it.
-    window = MPI.Win.Allocate_shared(size if world.node.rank == 0 else 0, comm=world.node)
+    window = MPI.Win.Allocate_shared(size if node.rank == 0 else 0, comm=node)
     return np.asarray(window.Shared_query(0)[0]).view(np.uint8)
 
 

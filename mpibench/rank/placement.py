@@ -2,10 +2,12 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from mpibench.errors import BadInput
-from mpibench.rank.cores import CoreShare, read_cores, share_cores
-from mpibench.rank.gpus import Gpu, assign_gpus
+from mpibench.hardware.binding import BINDINGS, boundaries, first_sockets
+from mpibench.hardware.cores import CoreShare, read_cores, share_cores
+from mpibench.hardware.gpus import Gpu, assign_gpus
 from mpibench.rank.world import World
 from mpibench.settings import Settings
 
@@ -16,15 +18,21 @@ class Device:
     warning: str | None = None
 
 
-def claim_cores(settings: Settings, has_gpus: bool, world: World) -> CoreShare:
+def claim_cores(settings: Settings, has_gpus: bool, world: World) -> tuple[CoreShare, dict[str, Any]]:
+    """Also returns the boundaries within the CPUs that the node's ranks were granted."""
     masks = world.node.allgather(frozenset(os.sched_getaffinity(0)))
+    granted = read_cores(set().union(*masks))
     from_user = os.environ.get("OMP_NUM_THREADS", "")
     threads = settings.threads or (int(from_user) if from_user.isdecimal() else None)
-    bind = settings.tuning == "tuned" and not has_gpus
-    share = share_cores(masks, world.node.rank, read_cores(set().union(*masks)), threads, bind)
-    os.sched_setaffinity(0, share.cpus)  # threads started from here on inherit it
-    os.environ["OMP_NUM_THREADS"] = str(share.threads)
-    return share
+    if settings.bind in ("fill", "spread"):
+        with world.together():
+            granted = first_sockets(granted, settings.sockets)
+        share = BINDINGS[settings.bind](granted, world.node.rank, world.node.size, threads)
+    else:
+        bind = settings.bind == "auto" and settings.tuning == "tuned" and not has_gpus
+        share = share_cores(masks, world.node.rank, granted, threads, bind)
+    share.claim()
+    return share, boundaries(granted)
 
 
 def choose_device(

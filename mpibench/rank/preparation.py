@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from mpibench.rank.gpus import Gpu, visible_gpus
-from mpibench.rank.network import pin_interface
+from mpibench.hardware.gpus import Gpu, visible_gpus
+from mpibench.hardware.network import pin_interface
 from mpibench.rank.provenance import relevant_environment
 from mpibench.rank.tuning import tune_for_cpu
 from mpibench.settings import Settings

@@ -13,8 +13,9 @@ from typing import Any
 import psutil
 
 from mpibench import __version__
-from mpibench.rank.cores import read_cores
+from mpibench.hardware.cores import read_cores
 from mpibench.rank.world import mpi_library
+from mpibench.slurm import ask_slurm
 
 _RELEVANT = re.compile(
     r"(NCCL|HOROVOD|GLOO|UCX|FI|I_MPI|MPICH|OMP|KMP|GOMP|MKL|ONEDNN|DNNL|MALLOC)_\w+"
@@ -44,8 +45,13 @@ def relevant_environment(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def scheduler_job(environment: Mapping[str, str]) -> dict[str, str]:
-    return {key: environment[name] for key, name in _JOB.items() if name in environment}
+def scheduler_job(environment: Mapping[str, str]) -> dict[str, Any]:
+    job: dict[str, Any] = {key: environment[name] for key, name in _JOB.items() if name in environment}
+    if "job_id" in job and (
+        sharing := ask_slurm("squeue", "--noheader", "--format=%h", f"--jobs={job['job_id']}")
+    ):
+        job["exclusive"] = sharing.strip() == "NO"  # to "may its nodes be oversubscribed?"
+    return job
 
 
 def software_versions(*packages: str) -> dict[str, str]:
@@ -65,7 +71,7 @@ def node_hardware() -> dict[str, Any]:
     cores = set(read_cores(range(os.cpu_count() or 1)).values())
     return {
         "cpu": processor_name(),
-        "sockets": len({socket for socket, _ in cores}),
+        "sockets": len({core.socket for core in cores}),
         "cores": len(cores),
         "logical_cpus": os.cpu_count(),
         "memory_bytes": psutil.virtual_memory().total,

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from mpibench.errors import MpibenchError
+from mpibench.hardware.cores import format_cpu_list
+from mpibench.hardware.gpus import Gpu
 from mpibench.rank import console, provenance
 from mpibench.rank.checks import check_run
-from mpibench.rank.cores import format_cpu_list
-from mpibench.rank.gpus import Gpu
 from mpibench.rank.loop import Evaluation
 from mpibench.rank.stopwatch import LOSS
 from mpibench.rank.world import World
@@ -71,7 +71,6 @@ def gather_run(
             np.array([each.seconds for each in evaluations], float),
         ),
         ranks=Ranks(**{name: np.array([each[name] for each in rows]) for name in row}),
-        hardware=provenance.node_hardware(),
         scheduler=provenance.scheduler_job(os.environ),
         flags={},
         **fields,

@@ -36,6 +36,12 @@ class World:
 
         return self.comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
 
+    @property
+    def alone(self) -> Any:
+        from mpi4py import MPI
+
+        return MPI.COMM_SELF
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """If the block raises an expected error on any rank, raise the first such on all of them.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mpibench.results.failure import Failure
 from mpibench.results.run import Clock
 from mpibench.wording import number
 
@@ -13,8 +14,11 @@ CLOCK_NAMES = {"steady": "steady-state time", "process": "whole-process time"}
 
 
 @dataclass(frozen=True)
-class Options:
+class Context:
+    """What a study is given beside the runs."""
+
     clock: Clock = "steady"
+    failures: Sequence[Failure] = ()
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from mpibench.report.points import Point
+from mpibench.report.points import Point, Traits
+from mpibench.settings import ROUNDING
 
 Scaling = Literal["strong", "weak"]
-_ROUNDING = 0.05  # the most by which rounding may change a global batch
 
 
 @dataclass(frozen=True)
 class Curve:
     scaling: Scaling | None  # None: a point with nothing to compare it with
-    points: tuple[Point, ...]  # by ranks; the first is the baseline
+    points: tuple[Point, ...]  # by size; the first is the baseline
     layout: str = ""  # set where the same ranks were measured on different numbers of nodes
+    over: Literal["ranks", "threads"] = "ranks"
+
+    @property
+    def traits(self) -> Traits:
+        """What all its points have in common."""
+        return self.baseline.without(self.over)
 
     @property
     def baseline(self) -> Point:
@@ -34,20 +40,27 @@ def curves_of(points: Sequence[Point]) -> list[Curve]:
             "strong": _same_global_batch(group),
             "weak": _same_batch(group),
         }
-        found = [
+        curves += [
             Curve(scaling, tuple(members), layout)
             for scaling, families in kinds.items()
             for family in families
             for layout, members in _layouts(family)
             if len(members) > 1
         ]
-        placed = {id(point) for curve in found for point in curve.points}
-        curves += found + [Curve(None, (point,)) for point in group if id(point) not in placed]
-    return curves
+    curves += _over_threads(points)
+    placed = {id(point) for curve in curves for point in curve.points}
+    return curves + [Curve(None, (point,)) for point in points if id(point) not in placed]
+
+
+def _over_threads(points: Sequence[Point]) -> list[Curve]:
+    alike = defaultdict(list)
+    for point in sorted(points, key=lambda point: point.threads):
+        alike[point.without("threads"), point.ranks, point.nodes, point.global_batch_size].append(point)
+    return [Curve("strong", tuple(group), over="threads") for group in alike.values() if len(group) > 1]
 
 
 def _same_batch(points: list[Point]) -> list[list[Point]]:
-    sizes = sorted({point.batch_size for point in points})
+    sizes = sorted({point.batch_size for point in points} - {0})  # 0 is a command's: unknown
     return [[point for point in points if point.batch_size == size] for size in sizes]
 
 
@@ -60,7 +73,7 @@ def _same_global_batch(points: list[Point]) -> list[list[Point]]:
         near = [
             size
             for size, family in families.items()
-            if abs(size - own) < min(point.ranks, _ROUNDING * size)
+            if abs(size - own) < min(point.ranks, ROUNDING * size)
             and (point.ranks, size) not in measured
             and (family[-1].ranks, family[-1].nodes) != (point.ranks, point.nodes)
         ]

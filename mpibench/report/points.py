@@ -1,5 +1,6 @@
 """Decides which launches are repeats of one point, and what tells points apart."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -17,15 +18,9 @@ _NEUTRAL_SETTINGS = {
     *("batch_size", "global_batch_size", "model", "threads", "gpus", "size", "data_dir", "loaders"),
 }
 _SWITCHES = ("momentum", "weight_decay", "clip_norm")  # only whether they are on changes the work
-_NEUTRAL_VARIABLES = (
-    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "OMP_NUM_THREADS", "LOADEDMODULES", "NCCL_DEBUG"),
-    *(
-        "I_MPI_INFO",
-        "I_MPI_PIN_INFO",
-        "I_MPI_PIN_MAPPING",
-        "I_MPI_HYDRA",
-        "MPICH_INTERFACE",
-    ),  # set per launch
+_NEUTRAL_VARIABLES = re.compile(
+    "CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|OMP_NUM_THREADS|LOADEDMODULES|NCCL_DEBUG"
+    "|I_MPI_(INFO|PIN_INFO|PIN_MAPPING|HYDRA)|MPICH_INTERFACE"  # launchers set these anew for each launch
 )
 _NEUTRAL_SOFTWARE = ("h5py", "system")
 
@@ -42,6 +37,13 @@ class Point:
     seconds_per_sample: tuple[float, ...]  # of each run
 
     @property
+    def threads(self) -> int:
+        return self.runs[0].threads
+
+    def without(self, name: str) -> Traits:
+        return frozenset(trait for trait in self.traits if trait[0] != name)
+
+    @property
     def batch_size(self) -> int:
         return self.global_batch_size // self.ranks
 
@@ -52,14 +54,17 @@ def traits_of(run: Run, clock: Clock) -> Traits:
     traits = {name: value for name, value in settings.items() if name not in _NEUTRAL_SETTINGS}
     traits |= {name: bool(settings[name]) for name in _SWITCHES if name in settings}
     traits |= {"model": run.model, "framework": run.framework, "sync": run.sync, "threads": run.threads}
-    traits |= {"hardware": hardware_of(run), "model_file": run.workload.get("file_digest")}
+    traits |= {"processor": run.processors, "model_file": run.workload.get("file_digest")}
+    if len(gpus := settings.get("gpus", [])) > 1 and gpus != list(range(len(gpus))):  # wired differently
+        traits["gpus"] = ",".join(map(str, gpus))
     traits |= {f"size {name}": value for name, value in settings.get("size", {}).items()}
     traits |= {f"{name} version": v for name, v in run.software.items() if name not in _NEUTRAL_SOFTWARE}
-    traits |= {
-        name: value for name, value in run.environment.items() if not name.startswith(_NEUTRAL_VARIABLES)
-    }
+    traits |= {name: value for name, value in run.environment.items() if not _NEUTRAL_VARIABLES.match(name)}
     if settings.get("data_mode") == "stream":
-        traits |= {"data_dir": run.data.get("location"), "loaders": settings.get("loaders")}
+        traits |= {
+            "data_dir": run.data.get("staged_from") or run.data.get("location"),
+            "loaders": settings.get("loaders"),
+        }
     elif settings.get("dataset") in ("images", "text", "sparse"):  # the name does not say which data it is
         traits["train_samples"] = run.data.get("train_samples")
     if clock == "process":  # start-up weighs more in a shorter run
@@ -67,10 +72,6 @@ def traits_of(run: Run, clock: Clock) -> Traits:
         traits |= {"epochs": epochs, "epoch_size": settings.get("epoch_size")}
         traits["steps"] = None if epochs else len(run.steps.warmup)
     return frozenset((name, str(value)) for name, value in traits.items() if value is not None)
-
-
-def hardware_of(run: Run) -> str:
-    return " + ".join(sorted(set(run.ranks.processor)))
 
 
 def points_of(runs: Iterable[Run], clock: Clock) -> list[Point]:

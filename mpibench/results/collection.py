@@ -1,16 +1,25 @@
 """Finds and reads the results under the paths that a user gave."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from mpibench.errors import BadInput
 from mpibench.results.destination import SUFFIXES
+from mpibench.results.failure import Failure, read_failure
 from mpibench.results.hdf5 import read_run
 from mpibench.results.run import Run
 
 
-def collect_runs(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:
-    """The runs, and why any file in a folder was skipped. A file that was named must be readable."""
+@dataclass(frozen=True)
+class Collection:
+    runs: Sequence[Run]
+    failures: Sequence[Failure] = ()  # a sweep's launches that left no result
+    skipped: Sequence[str] = ()  # why files in a folder could not be read
+
+
+def collect(paths: Sequence[Path]) -> Collection:
+    """A file that was named, rather than found in a folder, must be readable."""
     runs: dict[object, Run] = {}
     skipped = []
     for path in paths:
@@ -26,10 +35,12 @@ def collect_runs(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:
             else:
                 # A file that was given twice, or copied, is still one launch: not a repeat.
                 runs.setdefault((run.started, run.command, run.ranks.process_seconds.tobytes()), run)
-    if not runs:
+    records = sorted({file for path in paths for file in path.rglob(f"*{Failure.SUFFIX}")})
+    failures = list(filter(None, map(read_failure, records)))
+    if not runs and not failures:
         where = ", ".join(map(str, paths))
         raise BadInput("\n".join([f"no results in {where}. `python -m mpibench.train` makes one.", *skipped]))
-    return list(runs.values()), skipped
+    return Collection(list(runs.values()), failures, skipped)
 
 
 def _results_below(folder: Path) -> list[Path]:

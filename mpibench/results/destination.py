@@ -39,23 +39,25 @@ class Destination:
 
 def check_destination(output: str) -> Destination:
     path = Path(output).expanduser().absolute()
+    if path.suffix.lower() not in SUFFIXES or os.access(f"{path}/.", os.F_OK):
+        check_folder(path)
+        return Destination(path, None)
+    if os.path.lexists(path):
+        raise BadInput(f"{path} exists, and a result is never overwritten. Give another name, or a folder.")
+    check_folder(path.parent)
+    return Destination(path.parent, path.name)
+
+
+def check_folder(folder: Path) -> None:
+    """Makes it, and proves that it can be written to."""
     try:
-        is_file = path.suffix.lower() in SUFFIXES and not path.is_dir()
-        if is_file and os.path.lexists(path):
-            raise BadInput(
-                f"{path} exists, and a result is never overwritten. Give another name, or a folder."
-            )
-        destination = Destination(path.parent, path.name) if is_file else Destination(path, None)
-        destination.folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=destination.folder, buffering=0) as trial:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
             trial.write(bytes(4096))
             os.fsync(trial.fileno())  # NFS reports a full quota only now
     except OSError as error:
         cause = "a file of that name is in the way" if isinstance(error, FileExistsError) else error.strerror
-        raise BadInput(
-            f"cannot write to {path}: {cause}. Give --output a folder that you can write to."
-        ) from None
-    return destination
+        raise BadInput(f"cannot write to {folder}: {cause}. Give --output another place.") from None
 
 
 def _numbered(path: Path) -> Iterator[Path]:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -44,13 +45,24 @@ def encode(run: Run) -> memoryview:
 
 
 def read_run(path: Path) -> Run:
+    with _opened(path) as file:
+        return _read(file, path)
+
+
+def read_status(path: Path) -> str:
+    with _opened(path) as file:
+        return str(file.attrs["status"])
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[h5py.File]:
     try:
         with path.open("rb") as raw, h5py.File(raw, "r") as file:  # through a file object, HDF5 takes no lock
             if str(file.attrs.get("format")) != FORMAT:
                 raise BadInput(f"{path} is an HDF5 file, but not an mpibench result.")
             if (version := file.attrs["format_version"]) > FORMAT_VERSION:
                 raise BadInput(f"{path} has format version {version}, which is newer. Upgrade mpibench.")
-            return _read(file, path)
+            yield file
     except (PermissionError, FileNotFoundError) as error:
         raise BadInput(f"cannot read {path}: {error.strerror}.") from None
     except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:

@@ -14,43 +14,39 @@ Tree = Mapping[str, Any]  # numbers, text, lists of them, and further trees
 INVALIDATING = ("diverged_replicas", "non_finite_loss")
 
 
-def _units(units: str) -> Any:
-    return field(metadata={"units": units})
-
-
 @dataclass(frozen=True)
 class Steps:
-    seconds: np.ndarray = _units("s")  # [ranks, steps], as are the four phases
-    data: np.ndarray = _units("s")
-    compute: np.ndarray = _units("s")
-    sync: np.ndarray = _units("s")
-    update: np.ndarray = _units("s")
-    warmup: np.ndarray = _units("boolean")  # [steps], as are the rest
-    loss: np.ndarray = _units("1")
-    learning_rate: np.ndarray = _units("1")
+    seconds: np.ndarray = field(metadata={"units": "s"})  # [ranks, steps], as are the four phases
+    data: np.ndarray = field(metadata={"units": "s"})
+    compute: np.ndarray = field(metadata={"units": "s"})
+    sync: np.ndarray = field(metadata={"units": "s"})
+    update: np.ndarray = field(metadata={"units": "s"})
+    warmup: np.ndarray = field(metadata={"units": "boolean"})  # [steps], as are the rest
+    loss: np.ndarray = field(metadata={"units": "1"})
+    learning_rate: np.ndarray = field(metadata={"units": "1"})
 
 
 @dataclass(frozen=True)
 class Epochs:
-    metric: np.ndarray = _units("1")
-    end_step: np.ndarray = _units("steps")
-    evaluation_seconds: np.ndarray = _units("s")
+    metric: np.ndarray = field(metadata={"units": "1"})
+    end_step: np.ndarray = field(metadata={"units": "steps"})
+    evaluation_seconds: np.ndarray = field(metadata={"units": "s"})
 
 
 @dataclass(frozen=True)
 class Ranks:
-    host: np.ndarray = _units("text")
-    device: np.ndarray = _units("text")
-    processor: np.ndarray = _units("text")
-    gpu_uuid: np.ndarray = _units("text")
-    cpus: np.ndarray = _units("text")
-    threads: np.ndarray = _units("threads")
-    weights_checksum: np.ndarray = _units("text")
-    startup_seconds: np.ndarray = _units("s")
-    load_seconds: np.ndarray = _units("s")
-    process_seconds: np.ndarray = _units("s")
-    peak_memory_bytes: np.ndarray = _units("bytes")
-    peak_device_bytes: np.ndarray = _units("bytes")
+    host: np.ndarray = field(metadata={"units": "text"})
+    device: np.ndarray = field(metadata={"units": "text"})
+    processor: np.ndarray = field(metadata={"units": "text"})
+    gpu_uuid: np.ndarray = field(metadata={"units": "text"})
+    cpus: np.ndarray = field(metadata={"units": "text"})
+    threads: np.ndarray = field(metadata={"units": "threads"})
+    weights_checksum: np.ndarray = field(metadata={"units": "text"})
+    startup_seconds: np.ndarray = field(metadata={"units": "s"})
+    load_seconds: np.ndarray = field(metadata={"units": "s"})
+    process_seconds: np.ndarray = field(metadata={"units": "s"})
+    peak_memory_bytes: np.ndarray = field(metadata={"units": "bytes"})
+    peak_device_bytes: np.ndarray = field(metadata={"units": "bytes"})
 
 
 @dataclass(frozen=True)
@@ -103,17 +99,32 @@ class Run:
         return int(np.count_nonzero(~self.steps.warmup))
 
     @property
+    def is_command(self) -> bool:
+        """Another program, timed as a whole. It has no steps, and its work counts as one sample."""
+        return self.framework == "command"
+
+    @property
+    def hardware_name(self) -> str:
+        return str(self.settings.get("hardware") or self.processors)
+
+    @property
+    def processors(self) -> str:
+        return " + ".join(sorted(set(self.ranks.processor)))
+
+    @property
     def valid(self) -> bool:
         invalidated = any(name in self.flags for name in INVALIDATING)
-        return self.status == "complete" and self.measured_steps > 0 and not invalidated
+        return self.status == "complete" and (self.is_command or self.measured_steps > 0) and not invalidated
 
     def seconds(self, clock: Clock = "steady") -> float:
         """The slowest rank's."""
-        if clock == "process":
+        if clock == "process" or self.is_command:
             return float(self.ranks.process_seconds.max())
         return float(self._measured_totals(self.steps.seconds).max())
 
     def samples_trained(self, clock: Clock = "steady") -> int:
+        if self.is_command:
+            return 1
         return self.global_batch_size * (
             len(self.steps.warmup) if clock == "process" else self.measured_steps
         )

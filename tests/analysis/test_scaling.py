@@ -1,6 +1,6 @@
 import pytest
 
-from mpibench.report.content import Options
+from mpibench.report.content import Context
 from mpibench.report.studies import run_studies
 from mpibench.report.text import tables_by_key
 from tests.support.runs import planted
@@ -8,12 +8,12 @@ from tests.support.runs import planted
 
 def rows(runs, *keys, clock="steady", table="scaling"):
     return [
-        tuple(row[key] for key in keys) for row in tables_by_key(run_studies(runs, Options(clock)))[table]
+        tuple(row[key] for key in keys) for row in tables_by_key(run_studies(runs, Context(clock)))[table]
     ]
 
 
 def notes(runs):
-    return " ".join(note for table in run_studies(runs, Options())[0].tables for note in table.notes)
+    return " ".join(note for table in run_studies(runs, Context())[0].tables for note in table.notes)
 
 
 def test_one_rank_is_the_baseline_of_both_strong_and_weak_scaling():

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from mpibench.rank.gpus import visible_gpus
+from mpibench.hardware.gpus import visible_gpus
 from mpibench.rank.stopwatch import COMPUTE, DATA, LOSS, SECONDS, SYNC
 from tests.support.needs import need_modules
 

@@ -1,12 +1,12 @@
 """The shipped scripts run as they are."""
 
-from mpibench.results.collection import collect_runs
+from mpibench.results.collection import collect
 from tests.support.needs import ROOT, need_modules
 from tests.support.shell import QUICK
 
 
 def sizes(shell):
-    return sorted((run.world_size, run.nodes) for run in collect_runs([shell.folder / "results"])[0])
+    return sorted((run.world_size, run.nodes) for run in collect([shell.folder / "results"]).runs)
 
 
 def test_srun_script(slurm):

@@ -18,7 +18,7 @@ from mpibench.workload import Classification
 world = World(MPI.COMM_WORLD)
 world.comm.Barrier()
 before = psutil.Process().memory_full_info().pss
-data = load_on_node(Settings(dataset="mnist", data_dir="digits"), Classification((28, 28, 1), 10), world)
+data = load_on_node(Settings(dataset="mnist"), "digits", Classification((28, 28, 1), 10), world)
 totals = world.comm.allgather(int(data.train.pixels.sum()))
 gained = world.comm.allreduce(psutil.Process().memory_full_info().pss - before)
 if world.rank == 0:

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpibench.errors import BadInput, MpibenchError
-from mpibench.results.collection import collect_runs
+from mpibench.results.collection import collect
 from mpibench.results.destination import check_destination
 from mpibench.results.hdf5 import encode, read_run
 from tests.support.runs import planted, save
@@ -89,11 +89,11 @@ def test_in_a_folder_bad_files_are_named_and_skipped_and_copies_count_once(tmp_p
     with h5py.File(tmp_path / "foreign.h5", "w"), h5py.File(tmp_path / "newer.h5", "r+") as newer:
         newer.attrs["format_version"] = 2
 
-    runs, skipped = collect_runs([tmp_path, good])
-    assert len(runs) == 1
+    found = collect([tmp_path, good])
+    assert len(found.runs) == 1
     for reason, words in zip(
-        skipped, ["cut.h5 is damaged", "not an mpibench result", "Upgrade"], strict=True
+        found.skipped, ["cut.h5 is damaged", "not an mpibench result", "Upgrade"], strict=True
     ):
         assert words in reason
     with pytest.raises(BadInput, match="is damaged"):
-        collect_runs([tmp_path / "cut.h5"])
+        collect([tmp_path / "cut.h5"])

@@ -15,6 +15,12 @@ from pathlib import Path
 PROGRAMS = ("slurmctld", "slurmd", "srun", "munged", "mungekey", "ip", "unshare", "nsenter")
 SYSTEM_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 SUBNET = "10.77.0"
+_SSH = """#!/bin/sh
+while [ "${1#-}" != "$1" ]; do shift; done
+host=$1
+shift
+exec nsenter --target "$(cat "/run/slurmd-$host.pid")" --net --uts --ipc --mount sh -c "$*"
+"""
 
 
 def why_not():
@@ -31,7 +37,12 @@ class Cluster:
     """Nodes n1, n2, ... that each claim `cpus` cores and four dummy GPUs, and a head node."""
 
     def __init__(self, folder, nodes, cpus):
+        ssh = folder / "ssh"  # for mpirun: enters a node's namespaces instead of logging in
+        ssh.write_text(_SSH)
+        ssh.chmod(0o755)
         self.environment = {"SLURM_CONF": str(folder / "slurm.conf")}
+        self.environment |= dict.fromkeys(["OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent"], str(ssh))
+        self.environment |= {"HYDRA_LAUNCHER": "rsh", "HYDRA_LAUNCHER_EXEC": str(ssh)}
         namespaces = ["--pid", "--net", "--uts", "--ipc", "--mount-proc", "--fork", "--kill-child"]
         with (folder / "init.log").open("w") as log:
             self._process = subprocess.Popen(

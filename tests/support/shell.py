@@ -9,8 +9,8 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-from mpibench.horovod_build.toolchain import search_path
 from mpibench.launching import RUN_ANYWHERE
+from mpibench.programs import search_path
 from mpibench.results.hdf5 import read_run
 from tests.support.needs import ROOT, need_modules
 
@@ -62,8 +62,8 @@ class Shell:
         own = {"PATH": search_path(), "CUDA_VISIBLE_DEVICES": "", "MPIBENCH_CACHE": str(folder / "cache")}
         self.environment = outside | RUN_ANYWHERE | own | (environment or {})
 
-    def run(self, *arguments, env=None, timeout=600):
-        with subprocess.Popen(
+    def start(self, *arguments, env=None):
+        return subprocess.Popen(
             self._prefix + words(*arguments),
             cwd=self.folder,
             env=self.environment | (env or {}),
@@ -73,7 +73,10 @@ class Shell:
             text=True,
             errors="replace",
             start_new_session=True,
-        ) as process:
+        )
+
+    def run(self, *arguments, env=None, timeout=600):
+        with self.start(*arguments, env=env) as process:
             try:
                 out, err = process.communicate(timeout=timeout)
             except BaseException:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from mpibench.data.formats import packed
 from mpibench.data.formats.files import visible
 from mpibench.data.samples import Dataset, Images, hold_out_a_tenth
 from mpibench.errors import BadInput
@@ -27,6 +28,10 @@ class ImageFiles:
     @property
     def shape(self) -> tuple[int, ...]:
         return (len(self.names), *self.image_shape)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.folder / os.fsdecode(name) for name in self.names]
 
     def __getitem__(self, indices: np.ndarray) -> np.ndarray:
         return np.stack([self._decode(self.folder / os.fsdecode(name)) for name in self.names[indices]])
@@ -51,6 +56,8 @@ def read(name: str, place: Path, task: Task) -> Dataset:
     assert isinstance(task, Classification | Adversarial)
     if not place.is_dir():
         raise BadInput(f"{place} is a file, not a folder of images. If it is an archive, unpack it first.")
+    if packed.is_packed(place):
+        return packed.read(place)
     folders = {path.name.lower(): path for path in visible(place) if path.is_dir()}
     labelled = isinstance(task, Classification)
     train = _list(folders.get("train", place), labelled)

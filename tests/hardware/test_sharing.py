@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mpibench.errors import BadInput
-from mpibench.rank.cores import format_cpu_list, parse_cpu_list, share_cores
-from mpibench.rank.gpus import Gpu, assign_gpus
-from mpibench.rank.network import Interface, choose_interfaces
+from mpibench.hardware.cores import Core, format_cpu_list, parse_cpu_list, share_cores
+from mpibench.hardware.gpus import Gpu, assign_gpus
+from mpibench.hardware.network import Interface, choose_interfaces
 from tests.support.shell import QUICK
 
 # Two sockets of four cores; CPUs 8 to 15 are the hyperthreads of 0 to 7.
-CORES = {cpu: (cpu % 8 // 4, cpu % 8) for cpu in range(16)}
+CORES = {cpu: Core(cpu % 8 // 4, cpu % 8 // 4, cpu % 8) for cpu in range(16)}
 
 
 def shares(*masks, threads=None, bind=True):
@@ -99,7 +99,7 @@ def test_gpus_are_read_from_the_driver_and_a_framework_that_cannot_use_them_says
     (shell.folder / "driver.cc").write_text(DRIVER)
     shell.run("c++ -shared -fPIC driver.cc -o libcuda.so.1").ok()
     fake = {"LD_LIBRARY_PATH": f"{shell.folder}:{shell.environment.get('LD_LIBRARY_PATH', '')}"}
-    listing = "from mpibench.rank.gpus import visible_gpus; print(*vars(visible_gpus()[1]).values())"
+    listing = "from mpibench.hardware.gpus import visible_gpus; print(*vars(visible_gpus()[1]).values())"
     printed = shell.run([sys.executable, "-c", listing], env=fake).ok().out
     assert printed == "1 GPU-00000000-0000-0000-0000-000000000002 Tesla K80 0000:02:00.0\n"
     assert "cannot use it" in shell.train(QUICK, env=fake).flags["gpu_unused"]

@@ -2,13 +2,19 @@
 
 import itertools
 import math
+import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from typing import NamedTuple
 
-Core = tuple[int, int]  # socket, and the first logical CPU of a physical core
+
+class Core(NamedTuple):
+    socket: int
+    numa_node: int
+    first_cpu: int
 
 
 @dataclass(frozen=True)
@@ -17,17 +23,31 @@ class CoreShare:
     threads: int
     oversubscribed: bool
 
+    def claim(self) -> None:
+        """Threads and programs started from here on inherit it."""
+        os.sched_setaffinity(0, self.cpus)
+        os.environ["OMP_NUM_THREADS"] = str(self.threads)
+
+    def flags(self, host: str) -> dict[str, str]:
+        warning = (
+            f"the ranks on {host} have more threads than CPUs, so they compete; "
+            "start fewer, or ask for more cores (--cpus-per-task)"
+        )
+        return {"oversubscribed_cores": warning} if self.oversubscribed else {}
+
 
 def read_cores(cpus: Iterable[int]) -> dict[int, Core]:
     """The physical core of each logical CPU."""
     cores = {}
     for cpu in cpus:
-        topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
+        folder = Path(f"/sys/devices/system/cpu/cpu{cpu}")
         try:
-            siblings = (topology / "thread_siblings_list").read_text()
-            cores[cpu] = int((topology / "physical_package_id").read_text()), min(parse_cpu_list(siblings))
+            socket = int((folder / "topology/physical_package_id").read_text())
+            siblings = parse_cpu_list((folder / "topology/thread_siblings_list").read_text())
         except FileNotFoundError:  # some sandboxes hide it
-            cores[cpu] = 0, cpu
+            socket, siblings = 0, frozenset([cpu])
+        numa_node = next((int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")), 0)
+        cores[cpu] = Core(socket, numa_node, min(siblings))
     return cores
 
 

@@ -1,0 +1,74 @@
+"""The same run streamed from several places, with cold and warm reads apart."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+
+from mpibench.report.content import (
+    CLOCK_NAMES,
+    Column,
+    Context,
+    Row,
+    Section,
+    Table,
+    text_column,
+    whole_column,
+)
+from mpibench.report.points import Point, differences, points_of
+from mpibench.report.statistics import rate
+from mpibench.results.run import Run
+from mpibench.wording import count, number
+
+ORDER = 30
+_STORAGE = {"data_dir", "page_cache", "stage_to"}
+_COLUMNS = (
+    text_column("place", "read from"),
+    text_column("file_system", "file system"),
+    text_column("page_cache", "cache"),
+    whole_column("repeats", "repeats"),
+    Column("samples_per_second", "samples/s"),
+    Column("data_seconds", "data wait (ms)", lambda seconds: number(1000 * seconds)),
+    Column("stage_seconds", "staging (s)"),
+)
+
+
+def study(runs: Sequence[Run], context: Context) -> Section | None:
+    series = defaultdict(list)
+    for point in points_of([run for run in runs if run.data.get("mode") == "stream"], context.clock):
+        traits = frozenset(trait for trait in point.traits if trait[0] not in _STORAGE)
+        series[traits, point.ranks, point.nodes, point.global_batch_size].append(point)
+    tables = []
+    for (traits, ranks, _, batch), points in series.items():
+        label = [
+            count(ranks, "rank"),
+            f"global batch {batch}",
+            *differences(traits, [key[0] for key in series]),
+        ]
+        title = f"{points[0].runs[0].model}: storage, {', '.join(label)}; {CLOCK_NAMES[context.clock]}"
+        notes = {
+            text for p in points for run in p.runs for name, text in run.flags.items() if "cache" in name
+        }
+        rows = sorted(map(_row, points), key=lambda row: (row["place"], row["page_cache"]))
+        tables.append(
+            Table("storage", title, _COLUMNS, rows, [f"Warning: {note}." for note in sorted(notes)])
+        )
+    return Section("Storage", tables=tables) if tables else None
+
+
+def _row(point: Point) -> Row:
+    run = point.runs[0]
+    staged, wanted = run.data.get("staged_from"), run.settings.get("page_cache", "uncontrolled")
+    doubtful = any(f"cache_not_{wanted}" in each.flags for each in point.runs)
+    return {
+        "model": run.model,
+        "ranks": point.ranks,
+        "place": f"{staged} staged to {run.settings['stage_to']}" if staged else run.data["location"],
+        "file_system": run.data.get("file_system"),
+        "page_cache": f"{wanted}?" if doubtful else wanted,
+        "repeats": len(point.runs),
+        **rate(point.seconds_per_sample).fields("samples_per_second"),
+        "data_seconds": statistics.fmean(each.phase_seconds()["data"] for each in point.runs),
+        "stage_seconds": statistics.fmean(each.data["stage_seconds"] for each in point.runs)
+        if staged
+        else None,
+    }

@@ -1,0 +1,168 @@
+"""Places another program on one rank, and times it as a whole process. A sweep starts this for each rank.
+
+It never starts MPI, so that the program can. The ranks hand their times to rank 0 through files.
+"""
+
+import datetime
+import json
+import math
+import os
+import resource
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpibench import __version__, errors
+from mpibench.arguments import Parser
+from mpibench.flags import add_flags, settings_from_flags
+from mpibench.hardware.binding import BINDINGS, boundaries, first_sockets
+from mpibench.hardware.cores import CoreShare, format_cpu_list, read_cores
+from mpibench.hardware.gpus import visible_gpus
+from mpibench.launching import detect_launch, local_rank
+from mpibench.programs import die_with_parent
+from mpibench.rank import provenance
+from mpibench.results.destination import check_destination
+from mpibench.results.hdf5 import encode
+from mpibench.results.run import Epochs, Ranks, Run, Steps
+from mpibench.settings import Settings
+
+_PLACEMENT = {"model", "threads", "bind", "sockets", "jobs", "gpus", "device", "hardware", "output"}
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser("python -m mpibench.command", __doc__)
+    add_flags(parser)
+    parser.add_argument("--ranks-per-node", type=int, default=1)
+    parser.add_argument("--program", type=json.loads, required=True, help="its words, as a JSON list")
+    given = vars(parser.parse(argv))
+    program, per_node = given.pop("program"), given.pop("ranks_per_node")
+    settings, launch = settings_from_flags(given, own_program=True), detect_launch(os.environ)
+    parts = Path(f"{settings.output}.ranks")
+    parts.mkdir(parents=True, exist_ok=True)
+
+    environment = provenance.relevant_environment(os.environ)
+    place, hardware = _place(settings, local_rank(os.environ), per_node)
+    passed = {**given, "rank": launch.rank, "ranks": launch.size, "threads": place["threads"]}
+    os.environ |= {
+        f"MPIBENCH_{name.upper()}": str(value) for name, value in passed.items() if name != "output"
+    }
+    row = place | _timed(program)
+    (parts / f".{launch.rank}").write_text(json.dumps(row))
+    (parts / f".{launch.rank}").replace(parts / str(launch.rank))
+    if launch.rank:
+        return
+
+    while sum(not path.name.startswith(".") for path in parts.iterdir()) < launch.size:
+        time.sleep(0.1)  # if another rank fails, the launcher ends this one
+    rows = [json.loads((parts / str(rank)).read_text()) for rank in range(launch.size)]
+    run = _run(settings, given, program, rows, hardware, environment)
+    path = check_destination(settings.output).save(encode(run), run.model)
+    shutil.rmtree(parts)
+    print(f"{run.seconds():.3f} s on the slowest rank; saved {path}", flush=True)
+
+
+def _place(settings: Settings, rank: int, ranks: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Binds this process, and returns its part of /ranks and of /hardware."""
+    granted = first_sockets(read_cores(os.sched_getaffinity(0)), settings.sockets)
+    share = CoreShare(frozenset(granted), settings.threads or len(granted), oversubscribed=False)
+    if settings.bind in BINDINGS:
+        # If there is no room for all ranks, the launcher has bound each already, and this leaves it so.
+        share = BINDINGS[settings.bind](granted, rank, ranks, settings.threads)
+    share.claim()
+    if settings.gpus:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        if visible != [""] and max(settings.gpus) >= len(visible):
+            raise errors.BadInput(f"gpus names GPU {max(settings.gpus)}, but the rank sees {len(visible)}.")
+        chosen = [visible[index] if visible != [""] else str(index) for index in dict.fromkeys(settings.gpus)]
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
+    gpus = visible_gpus() if settings.device == "cuda" else ()
+    place = {
+        "host": socket.gethostname(),
+        "device": "cuda" if settings.device == "cuda" else "cpu",
+        "processor": gpus[0].name if gpus else provenance.processor_name(),
+        "cpus": format_cpu_list(share.cpus),
+        "threads": share.threads,
+    }
+    return place, provenance.node_hardware() | boundaries(granted)
+
+
+def _timed(program: Sequence[str]) -> dict[str, Any]:
+    # Launchers signal the program too. It gets to answer, but whatever it then exits with is no result.
+    heard: list[int] = []
+    signal.signal(signal.SIGUSR1, lambda number, _: heard.append(number))
+    began = time.perf_counter()
+    try:
+        # Open files are passed on, as MPICH's ranks reach their launcher through one.
+        code = subprocess.call(program, close_fds=False, preexec_fn=die_with_parent)
+    except OSError as error:
+        raise errors.BadInput(f"cannot run {program[0]}: {error.strerror}.") from None
+    seconds = time.perf_counter() - began
+    if heard:
+        time.sleep(1)  # once one rank fails, the launcher kills those that are still answering
+        raise errors.Interrupted("interrupted.")
+    if code:
+        how = f"exited with {code}" if code > 0 else f"was killed by signal {-code}"
+        raise errors.MpibenchError(f"{shlex.join(program)} {how} on {socket.gethostname()}.")
+    peak_bytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+    return {"process_seconds": seconds, "peak_memory_bytes": peak_bytes}
+
+
+def _run(
+    settings: Settings,
+    given: Mapping[str, Any],
+    program: Sequence[str],
+    rows: Sequence[Mapping[str, Any]],
+    hardware: Mapping[str, Any],
+    environment: Mapping[str, str],
+) -> Run:
+    unknown = dict.fromkeys(("startup_seconds", "load_seconds", "peak_device_bytes"), math.nan)
+    rows = [{"gpu_uuid": "", "weights_checksum": "", **unknown, **row} for row in rows]
+    no_steps, nothing = np.empty((len(rows), 0), np.float32), np.empty(0)
+    began = datetime.datetime.now(datetime.UTC) - datetime.timedelta(seconds=provenance.process_seconds())
+    # What the other settings mean to the program is unknown, so each of them tells runs apart.
+    arguments = " ".join(f"{k}={v}" for k, v in sorted(given.items()) if k not in {*_PLACEMENT, "seed"})
+    return Run(
+        status="complete",
+        model=settings.model,
+        framework="command",
+        sync="own",
+        world_size=len(rows),
+        global_batch_size=0,
+        learning_rate=math.nan,
+        parameters=0,
+        started=began.isoformat(timespec="seconds"),
+        command=shlex.join(program),
+        steps=Steps(no_steps, no_steps, no_steps, no_steps, no_steps, nothing.astype(bool), nothing, nothing),
+        epochs=Epochs(nothing, nothing.astype(int), nothing),
+        ranks=Ranks(**{name: np.array([row[name] for row in rows]) for name in rows[0]}),
+        metric="",
+        higher_is_better=False,
+        settings={name: getattr(settings, name) for name in given}
+        | {"program": shlex.join(program), "arguments": arguments or None},
+        software={"mpibench": __version__},
+        hardware=hardware,
+        scheduler=provenance.scheduler_job(os.environ),
+        environment=environment,
+        workload={},
+        data={},
+        exchange={},
+        tuning={},
+        flags={},
+    )
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1:])
+    except errors.MpibenchError as error:
+        errors.show(error)
+        sys.exit(error.exit_code)

@@ -1,0 +1,62 @@
+"""Run or resume a study through srun, sbatch or mpirun, and report on it.
+
+FILE is an experiment (.toml), a DLBENCH .config, or the name of a shipped experiment. Flags make a sweep with
+no file, or override the file's keys: `mpibench sweep --model lenet,fcn5 --ranks 1,2,4,8`.
+"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from mpibench.arguments import Parser
+from mpibench.bundled import bundled_files
+from mpibench.sweep.flag_axes import add_axis_flags
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = _parser()
+    if not argv:
+        parser.error("give an experiment file, or flags such as --ranks 1,2,4")
+    arguments = parser.parse(argv)
+
+    from mpibench.sweep.session import sweep
+
+    return sweep(arguments)
+
+
+def _parser() -> Parser:
+    shipped = f"shipped experiments: {', '.join(bundled_files('launch/experiments', '.toml'))}"
+    parser = Parser(
+        "mpibench sweep",
+        __doc__,
+        usage="%(prog)s [FILE] [OPTIONS]",
+        epilog=shipped,
+    )
+    add = parser.add_argument
+    add("file", nargs="?", metavar="FILE")
+    add("--launcher", choices=["srun", "sbatch", "mpirun"], help="default: the site's, or detected")
+    add("--site", default=os.environ.get("MPIBENCH_SITE"), metavar="FILE", help="default: $MPIBENCH_SITE")
+    add("--output", type=Path, metavar="DIR", help="default: results/ and the experiment's name")
+    add("--repeats", type=int, metavar="N", help="launches of each point (default: 3)")
+    add("--dry-run", action="store_true", help="print the commands and scripts, and run nothing")
+    add("--json", action="store_true", help="print the plan, or the report, as one JSON object")
+    add("--quick", action="store_true", help="shrink it to minutes on a small machine")
+    add("--detach", action="store_true", help="submit with sbatch and return")
+    add("--retry", action="store_true", help="also retry what ran out of memory or time")
+    add("--oversubscribe", action="store_true", help="allow more ranks and threads than cores, with mpirun")
+    add(
+        "--tool",
+        action="append",
+        metavar="NAME=FRAMEWORK",
+        help="run a DLBENCH tool's rows in this framework",
+    )
+
+    add = parser.add_argument_group("overriding the site profile").add_argument
+    for name in ("account", "partition", "qos", "constraint"):
+        add(f"--{name}", metavar="NAME")
+    add("--time", metavar="TIME", help="the limit for one launch, as Slurm writes it")
+    add("--memory", metavar="SIZE", help="per node, such as 64G")
+    add("--hostfile", metavar="FILE", help="for mpirun")
+    add("--shared", action="store_true", help="do not ask for exclusive nodes")
+    add_axis_flags(parser)
+    return parser

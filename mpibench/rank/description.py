@@ -1,0 +1,72 @@
+"""What a result file says of a run, apart from its measurements."""
+
+import shlex
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from mpibench.backends import Trainer
+from mpibench.rank import provenance
+from mpibench.rank.assembly import Assembly
+from mpibench.rank.preparation import Preparation
+from mpibench.workload.tasks import Adversarial
+
+_PICTURES = 64
+
+
+def describe_run(job: Assembly, preparation: Preparation, trainer: Trainer) -> dict[str, Any]:
+    setup, plan, dataset = job.setup, job.plan, job.feed.dataset
+    settings, task = setup.settings, setup.workload.task
+    resolved = {
+        "size": job.sizes,
+        "sync": setup.sync,
+        "device": "cuda" if setup.gpu else "cpu",
+        "threads": setup.threads,
+        "precision": settings.arithmetic,
+        "global_batch_size": plan.global_batch_size,
+        "steps": plan.total_steps - plan.warmup_steps,
+        "warmup_steps": plan.warmup_steps,
+    }
+    packages = ["horovod"] if setup.sync == "horovod" else []
+    return {
+        "model": job.model.name,
+        "framework": settings.framework,
+        "sync": setup.sync,
+        "global_batch_size": plan.recipe.batch_size
+        * setup.world.size,  # of all jobs together, if there are any
+        "learning_rate": plan.scaled_rate,
+        "parameters": trainer.parameters,
+        "command": shlex.join(preparation.command),
+        "metric": task.metric,
+        "higher_is_better": task.higher_is_better,
+        "settings": msgspec.structs.asdict(settings) | msgspec.structs.asdict(plan.recipe) | resolved,
+        "workload": {
+            "task": task.name,
+            "loss": task.loss,
+            "flops_per_sample": setup.workload.training_flops(),
+            "gradient_bytes": trainer.parameters * (2 if settings.compression == "fp16" else 4),
+            "file_digest": job.model.digest,
+        },
+        "data": {
+            "location": dataset.location and str(dataset.location),
+            "mode": settings.data_mode,
+            "file_system": dataset.location and provenance.file_system(dataset.location),
+            "train_samples": len(dataset.train),
+            "held_out_samples": len(dataset.held_out),
+            "steps_per_epoch": plan.steps_per_epoch,
+            **dataset.facts,
+            **job.staging,
+        },
+        "exchange": job.link.describe(trainer.library) | trainer.facts,
+        "tuning": {**preparation.tuning, **trainer.tuning},
+        "software": provenance.software_versions(*packages) | job.backend.versions(),
+        "hardware": provenance.node_hardware() | job.boundaries,
+        "environment": preparation.environment,
+        "samples": _pictures(job, trainer) if isinstance(task, Adversarial) else None,
+    }
+
+
+def _pictures(job: Assembly, trainer: Trainer) -> np.ndarray:
+    generated = trainer.predict(job.feed.held_out_batch((0, np.zeros(_PICTURES, int))))[:, 0]
+    return np.asarray(np.clip(np.nan_to_num(generated) * 127.5 + 128, 0, 255), np.uint8)

@@ -1,0 +1,62 @@
+"""Copies the data to a node's own scratch space, and times the copy."""
+
+import atexit
+import os
+import shutil
+import string
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from mpibench.errors import BadInput
+from mpibench.rank.world import World
+from mpibench.settings import Settings
+
+
+def stage(settings: Settings, world: World) -> tuple[str | None, dict[str, Any]]:
+    """The folder to read on this node, and the facts for the result file."""
+    if not (settings.stage_to and settings.data_dir):
+        return settings.data_dir, {}
+    source, copy, seconds = Path(settings.data_dir).expanduser().absolute(), None, 0.0
+    with world.together():
+        if world.node.rank == 0:
+            began = time.perf_counter()
+            copy = str(_copy(source, _expanded(settings.stage_to)))
+            seconds = time.perf_counter() - began
+    facts = {"staged_from": str(source), "stage_seconds": max(world.comm.allgather(seconds))}
+    return world.node.bcast(copy), facts
+
+
+def _expanded(text: str) -> Path:
+    try:
+        return Path(string.Template(text).substitute(os.environ)).expanduser()
+    except KeyError as error:
+        raise BadInput(f"--stage-to uses ${error.args[0]}, which is not set on this node.") from None
+    except ValueError:
+        raise BadInput(
+            f"--stage-to {text} has a stray $. Write $NAME or ${{NAME}}, and $$ for a dollar."
+        ) from None
+
+
+def _copy(source: Path, scratch: Path) -> Path:
+    if scratch.resolve().is_relative_to(source.resolve()):
+        raise BadInput(f"--stage-to {scratch} lies inside the folder that it would copy. Choose another.")
+    try:
+        scratch.mkdir(parents=True, exist_ok=True)
+        own = Path(
+            tempfile.mkdtemp(prefix="mpibench-", dir=scratch)
+        )  # other jobs may share the scratch space
+        atexit.register(shutil.rmtree, own, ignore_errors=True)
+        # Without permissions, so that the copy of a read-only data set can be removed.
+        for path in [source] if source.is_file() else _files_below(source):
+            copy = own / path.relative_to(source.parent)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
+    except OSError as error:
+        raise BadInput(f"cannot stage {source} to {scratch}: {error.strerror} ({error.filename}).") from None
+    return own / source.name
+
+
+def _files_below(folder: Path) -> list[Path]:
+    return [file for path in folder.iterdir() for file in (_files_below(path) if path.is_dir() else [path])]

@@ -1,0 +1,152 @@
+"""Submits jobs with sbatch, and follows them. A job outlives the sweep that submitted it."""
+
+import json
+import os
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from mpibench.errors import MpibenchError
+from mpibench.results.hdf5 import read_run
+from mpibench.slurm import ask_slurm
+from mpibench.sweep.direct import GRACE_SECONDS
+from mpibench.sweep.jobs import Job, pack_jobs
+from mpibench.sweep.launch import Launch
+from mpibench.sweep.outcome import clear_for_launch, is_finished, log_tail, record_failure
+from mpibench.sweep.tally import Tally
+from mpibench.wording import count
+
+_LONGEST_POLL_SECONDS = 30  # a site's controller serves everyone
+
+
+def queued_jobs() -> dict[str, str] | None:
+    """The id of each of this user's jobs by name; None if Slurm does not answer."""
+    listing = ask_slurm("squeue", "--noheader", f"--user={os.getuid()}", "--format=%i %j")
+    return (
+        None
+        if listing is None
+        else {line.partition(" ")[2]: line.split()[0] for line in listing.splitlines()}
+    )
+
+
+def adopt_jobs(folder: Path, launches: Sequence[Launch]) -> dict[str, list[Launch]]:
+    """The launches of earlier jobs that are still in the queue. Jobs that have ended are accounted for."""
+    records = sorted((folder / "jobs").glob("*.json"))
+    queue = queued_jobs() if records else {}
+    if queue is None:
+        raise MpibenchError(
+            f"squeue does not answer, so the jobs in {folder}/jobs may still be queued. Try later."
+        )
+    by_name = {launch.stem.name: launch for launch in launches}
+    alive = {}
+    for record in records:
+        held = [by_name[name] for name in json.loads(record.read_text()) if name in by_name]
+        if record.stem in queue:
+            alive[record.stem] = [launch for launch in held if not is_finished(launch)]
+            continue
+        for launch in held:
+            # One that was cut short by its job's end is not at fault, unless it had the job to itself.
+            if not is_finished(launch) and (_exit_code(launch) is not None or _overran_alone(launch, held)):
+                record_failure(launch, _exit_code(launch))
+        record.unlink()
+    return alive
+
+
+class Batch:
+    def __init__(self, launches: Sequence[Launch], adopted: dict[str, list[Launch]], cap: int | None) -> None:
+        self.waiting = pack_jobs(launches)
+        self._open = {
+            name: (list(held), list(held)) for name, held in adopted.items()
+        }  # all, and not yet ended
+        self._cap = cap
+        self._submitted: set[str] = set()
+
+    def submit(self, tally: Tally) -> None:
+        while self.waiting and len(self._open) < (self._cap or len(self._open) + 1):
+            job = self.waiting.pop(0)
+            self._submitted.add(job.name)
+            try:
+                tally.say(f"Submitted job {_sbatch(job)} with {count(len(job.launches), 'launch')}.")
+            except MpibenchError as refusal:  # a limit of the site, say, which smaller jobs may be within
+                job.file(".json").unlink()
+                for launch in job.launches:
+                    launch.log.write_text(f"mpibench: error: {refusal}\n")
+                    tally.ended(launch, record_failure(launch, None))
+            else:
+                self._open[job.name] = (list(job.launches), list(job.launches))
+
+    def follow(self, tally: Tally) -> None:
+        began = time.monotonic()
+        while (
+            any(left for _, left in self._open.values())
+            or self._open.keys() & self._submitted
+            or self.waiting
+        ):
+            time.sleep(min(_LONGEST_POLL_SECONDS, 0.5 + (time.monotonic() - began) / 60))
+            if (queue := queued_jobs()) is None:
+                continue
+            for name, (held, left) in list(self._open.items()):
+                for launch in [each for each in left if name not in queue or _exit_code(each) is not None]:
+                    if self._account(launch, held, tally, job_ended=name not in queue):
+                        left.remove(launch)
+                if name not in queue:
+                    del self._open[name]
+            self.submit(tally)
+
+    def _account(self, launch: Launch, held: list[Launch], tally: Tally, job_ended: bool) -> bool:
+        if is_finished(launch):
+            tally.ended(launch, read_run(launch.result).seconds("process"), len(self._open))
+        elif _exit_code(launch) or job_ended:  # after exit 0, a network file system may show the result late
+            cut_short = _exit_code(launch) is None and not _overran_alone(launch, held)
+            tally.ended(launch, record_failure(launch, _exit_code(launch), cut_short), len(self._open))
+        else:
+            return False
+        return True
+
+    def cancel(self) -> None:
+        """Stops the jobs that this sweep submitted: first the ranks, then whatever is left."""
+        if not (ours := self._our_ids()):
+            return
+        ask_slurm("scancel", "--state=PENDING", *ours)
+        ask_slurm("scancel", "--state=RUNNING", "--full", "--signal=USR1", *ours)
+        deadline = time.monotonic() + GRACE_SECONDS
+        with suppress(KeyboardInterrupt):  # a second Ctrl-C hurries it
+            while self._our_ids() and time.monotonic() < deadline:
+                time.sleep(0.5)
+        ask_slurm("scancel", *ours)
+
+    def _our_ids(self) -> list[str]:
+        return [number for name, number in (queued_jobs() or {}).items() if name in self._submitted]
+
+
+def _sbatch(job: Job) -> str:
+    for launch in job.launches:
+        clear_for_launch(launch)
+    job.file("").parent.mkdir(exist_ok=True)
+    job.file(".sh").write_text(job.script(), errors="surrogateescape")
+    # Recorded first: if the sweep dies right after sbatch, the next one must still find the job.
+    job.file(".part").write_text(json.dumps([launch.stem.name for launch in job.launches]))
+    job.file(".part").replace(job.file(".json"))
+    # Inside another job, its size would otherwise leak into this one's steps.
+    environment = {
+        k: v for k, v in os.environ.items() if not k.startswith("SLURM_") or k.startswith("SLURM_CONF")
+    }
+    done = subprocess.run(
+        ["sbatch", "--parsable", job.file(".sh")], capture_output=True, text=True, env=environment
+    )
+    if done.returncode:
+        raise MpibenchError(f"sbatch refused {job.file('.sh')}: {' '.join(done.stderr.split())}")
+    return done.stdout.strip().partition(";")[0]
+
+
+def _exit_code(launch: Launch) -> int | None:
+    try:
+        return int(launch.file(".exit").read_text())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _overran_alone(launch: Launch, held: Sequence[Launch]) -> bool:
+    return launch is held[0] and "DUE TO TIME LIMIT" in log_tail(launch)

@@ -1,0 +1,58 @@
+"""Runs launches one after another through srun or mpirun."""
+
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from mpibench.programs import die_with_parent
+from mpibench.sweep.launch import Launch
+from mpibench.sweep.outcome import TIMED_OUT, clear_for_launch, is_finished, record_failure
+from mpibench.sweep.site import slurm_seconds
+from mpibench.sweep.tally import Tally
+
+GRACE_SECONDS = 10
+
+
+def run_directly(launches: Sequence[Launch], tally: Tally) -> None:
+    for launch in launches:
+        clear_for_launch(launch)
+        began = time.monotonic()
+        exit_code = _run(launch)
+        tally.ended(
+            launch, time.monotonic() - began if is_finished(launch) else record_failure(launch, exit_code)
+        )
+
+
+def _run(launch: Launch) -> int:
+    # Slurm keeps its own time, which leaves out the wait in the queue.
+    limit = slurm_seconds(launch.point.target.time) if launch.launcher == "mpirun" else None
+    with launch.log.open("a") as log:
+        print(launch.script(), end="\n\n", file=log, flush=True)
+        process = subprocess.Popen(
+            ["bash", *(["--login"] if launch.needs_login_shell else []), "-c", launch.script()],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # so that Ctrl-C reaches the sweep alone, which stops things in order
+            preexec_fn=die_with_parent,
+        )
+        try:
+            process.wait(limit)
+        except subprocess.TimeoutExpired:
+            _stop(process)
+            print(TIMED_OUT, file=log)
+        except BaseException:
+            _stop(process)
+            raise
+    return process.returncode
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """Launchers pass USR1 on to their ranks. On TERM they would kill the ranks within a second."""
+    for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGKILL):
+        process.send_signal(number)
+        with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):  # a second Ctrl-C hurries it
+            process.wait(GRACE_SECONDS)
+            return

@@ -1,0 +1,63 @@
+"""Shows what a sweep would run."""
+
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from mpibench.report.text import print_json
+from mpibench.sweep.jobs import pack_jobs
+from mpibench.sweep.launch import Launch
+from mpibench.sweep.outcome import is_finished
+from mpibench.wording import count
+
+
+def show_plan(launches: Sequence[Launch], notes: Sequence[str], as_json: bool) -> None:
+    missing = [launch for launch in launches if not is_finished(launch)]
+    jobs = pack_jobs(missing) if launches[0].launcher == "sbatch" else []
+    points = [launch for launch in launches if launch.repeat == 1]
+    if as_json:
+        print_json(
+            {
+                "points": [_row(launch, len(launches) // len(points)) for launch in points],
+                "launches": [
+                    {
+                        "point": each.label,
+                        "repeat": each.repeat,
+                        "result": str(each.result),
+                        "script": each.script(),
+                    }
+                    for each in missing
+                ],
+                "jobs": [{"name": job.name, "script": job.script()} for job in jobs],
+                "notes": [{"note": note} for note in notes],
+            }
+        )
+        return
+    print(
+        f"# {count(len(points), 'point')} in {count(len(launches), 'launch')} through "
+        f"{launches[0].launcher}, {len(launches) - len(missing)} of them finished"
+    )
+    for job in jobs:
+        print(f"\n# sbatch {shlex.quote(str(job.file('.sh')))}\n{job.script()}", end="")
+    for launch in [] if jobs else missing:
+        print(f"\n# {' '.join(launch.label.split())}, repeat {launch.repeat}")
+        print(f"(\n{launch.script()}\n)" if launch.needs_login_shell else shlex.join(launch.command()))
+
+
+def _row(launch: Launch, repeats: int) -> dict[str, Any]:
+    point = launch.point
+    return {
+        **point.flags,
+        "point": launch.label,
+        "model": point.model,
+        "framework": "command" if point.command else point.flags.get("framework", "torch"),
+        "ranks": point.ranks,
+        "nodes": point.nodes,
+        "ranks_per_node": point.ranks_per_node,
+        "threads": point.flags.get("threads"),
+        "batch_size": point.batch_size,
+        "target": point.values.get("target"),
+        "env": point.environment,
+        "repeats": repeats,
+        "command": shlex.join(launch.command()),
+    }

@@ -1,0 +1,57 @@
+"""Every key of a point as a flag that takes a list."""
+
+import argparse
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.inspect import LiteralType
+
+from mpibench.errors import BadInput
+from mpibench.flags import flag, kind_of, parse_value
+from mpibench.sweep.keys import ENV, KEYS, TRAIN_KEYS, checked
+
+# A comma belongs to these values, so only repeating the flag makes an axis of them.
+_WHOLE = ("command", "env", "gpus", "size", "data_dir", "stage_to", "hardware")
+_HELP = {
+    "ranks": ("N,...", "processes in all"),
+    "nodes": ("N,...", "default: as few as hold the ranks"),
+    "ranks_per_node": ("N,...", "default: as many as fit"),
+    "target": ("NAME,...", "hardware from the site profile"),
+    "command": ("LINE", "time this shell line instead of training"),
+    "env": ("NAME=VALUE", "an environment variable for the ranks"),
+}
+
+
+def add_axis_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "axes",
+        "These, and every flag of `mpibench train`, take lists such as 1,2,4. "
+        f"Repeat {', '.join(map(flag, _WHOLE))} instead.",
+    )
+    for key in KEYS:
+        metavar, text = _HELP.get(key, (None, argparse.SUPPRESS))
+        switch: dict[str, Any] = {"nargs": "?", "const": "true"} if key == "compile" else {}
+        group.add_argument(flag(key), action="append", metavar=metavar, help=text, **switch)
+
+
+def axes_from_flags(given: Mapping[str, Any]) -> dict[str, list[Any]]:
+    axes: dict[str, list[Any]] = {}
+    for key in KEYS:
+        for text in given.get(key) or ():
+            for word in [text] if key in _WHOLE else [word.strip() for word in text.split(",")]:
+                name, value = _parsed(key, word)
+                axes.setdefault(name, []).append(checked(name, value, "the command line"))
+    return axes
+
+
+def _parsed(key: str, word: str) -> tuple[str, Any]:
+    if key == "env":
+        name, equals, value = word.partition("=")
+        if not equals:
+            raise BadInput(f"--env takes NAME=VALUE, not '{word}'.")
+        return ENV + name, value
+    if key == "compile":
+        return key, {"true": True, "false": False}.get(word.lower(), word)
+    if key in TRAIN_KEYS:
+        return key, word if isinstance(kind_of(key), LiteralType) else parse_value(key, word)
+    return key, int(word) if word.isdecimal() and key not in ("target", "command") else word

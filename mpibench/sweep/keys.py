@@ -1,0 +1,73 @@
+"""The keys of a point: every train setting, and those that say where and what to launch."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+import msgspec.inspect
+
+from mpibench.errors import BadInput, unknown
+from mpibench.flags import kind_of
+from mpibench.settings import Count, Settings
+from mpibench.sweep.user_files import check_keys, converted
+
+Values = Mapping[str, Any]
+
+LAUNCH_KEYS: dict[str, Any] = {
+    "ranks": Count,
+    "nodes": Count,
+    "ranks_per_node": Count,
+    "target": str,
+    "command": Annotated[str, msgspec.Meta(min_length=1)]
+    | Annotated[tuple[str, ...], msgspec.Meta(min_length=1)],
+}
+TRAIN_KEYS = {field.name: field.type for field in msgspec.structs.fields(Settings) if field.name != "output"}
+KEYS = [*LAUNCH_KEYS, *TRAIN_KEYS, "env"]
+ENV = "env."  # each variable is a key of its own, so that it can be an axis
+
+
+def flattened(table: Any, where: str) -> dict[str, Any]:
+    """Checks the keys of a table, and turns env = {A = ...} into the key env.A."""
+    values = dict(check_keys(table, KEYS, where))
+    variables = converted(values.pop("env", {}), dict[str, Any], f"{where}: env")
+    return values | {ENV + name: value for name, value in variables.items()}
+
+
+def checked(key: str, value: Any, where: str) -> Any:
+    where = f"{where}: {key}"
+    if any("\0" in each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)):
+        raise BadInput(f"{where} holds a NUL character.")
+    if key.startswith(ENV):
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key.removeprefix(ENV)):
+            raise BadInput(f"{where} is not the name of an environment variable.")
+        return str(converted(value, str | int | float, where))
+    if key in TRAIN_KEYS and isinstance(kind := kind_of(key), msgspec.inspect.LiteralType):
+        if value not in kind.values:
+            raise BadInput(f"{where}: {unknown('value', str(value), map(str, kind.values))}")
+    elif isinstance(value, list) and key not in ("gpus", "command"):
+        raise BadInput(f"{where} takes one value here, not a list. Lists of values belong under [sweep].")
+    value = converted(value, (LAUNCH_KEYS | TRAIN_KEYS)[key], where)
+    if key == "size" and not all(map(math.isfinite, value.values())):
+        raise BadInput(f"{where} must hold finite numbers.")
+    return value
+
+
+def axis(key: str, values: Any, where: str) -> list[Any]:
+    if not isinstance(values, list):
+        raise BadInput(
+            f"{where}: {key} must be a list, such as [{values!r}]. Single values belong under [run]."
+        )
+    if not values:
+        raise BadInput(f"{where}: {key} is empty. Give it a value, or remove it.")
+    return [checked(key, value, where) for value in values]
+
+
+def shown(value: Any) -> str:
+    """A value as a flag takes it."""
+    if isinstance(value, dict):
+        return ",".join(f"{name}={number}" for name, number in value.items())
+    if isinstance(value, tuple):
+        return ("," if all(isinstance(each, int) for each in value) else " ").join(map(str, value))
+    return str(value)

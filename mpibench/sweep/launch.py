@@ -1,0 +1,137 @@
+"""One launch of a point: its files, its script, and what has become of it."""
+
+import hashlib
+import json
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from mpibench.bundled import locate
+from mpibench.flags import flag
+from mpibench.sweep import launchers
+from mpibench.sweep.keys import shown
+from mpibench.sweep.machine import in_allocation
+from mpibench.sweep.planning import label, varying
+from mpibench.sweep.point import Point
+from mpibench.sweep.site import Launcher
+
+# Changing one of these changes who pays or how long a launch may wait, but not what it measures.
+_NOT_IDENTITY = {"account", "qos", "time", "max_time", "memory"}
+_LARGEST_HASHED_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class Launch:
+    point: Point
+    label: str  # what tells its point from the others
+    repeat: int
+    stem: Path
+    launcher: Launcher
+
+    @property
+    def result(self) -> Path:
+        return self.file(".h5")
+
+    @property
+    def log(self) -> Path:
+        return self.file(".log")
+
+    def file(self, suffix: str) -> Path:
+        return self.stem.with_name(self.stem.name + suffix)
+
+    def command(self) -> list[str]:
+        point, target = self.point, self.point.target
+        if self.launcher == "mpirun":
+            start = launchers.mpirun(point)
+        else:
+            start = launchers.srun(point, in_job=self.launcher == "sbatch" or in_allocation())
+        # `env` sets the variables inside the wrapper and on every node, whatever the launcher passes on.
+        variables = ["env", *(f"{k}={v}" for k, v in point.environment.items())] if point.environment else []
+        program = [
+            target.python or sys.executable,
+            "-m",
+            "mpibench.command" if point.command else "mpibench.train",
+        ]
+        # As --flag=value, since a value may begin with a dash, and mpirun takes a lone colon for its own.
+        flags = [
+            flag(key) if value is True else f"{flag(key)}={shown(value)}"
+            for key, value in point.flags.items()
+            if value is not False and value != {}
+        ]
+        if point.command:
+            flags += [
+                f"--ranks-per-node={point.ranks_per_node or 1}",
+                f"--program={json.dumps(point.command)}",
+            ]
+        return [*start, *target.wrapper, *variables, *program, *flags, f"--output={self.result}"]
+
+    def script(self) -> str:
+        """Bash that ends by becoming the launcher, so that signals reach it."""
+        target = self.point.target
+        preparation = [
+            *target.setup,
+            *([shlex.join(["module", "load", *target.modules])] if target.modules else []),
+        ]
+        # Stopping at a failed line matters: a run without its modules would measure something else.
+        checked = [f"{{ {line}\n}} || exit" for line in preparation]
+        return "\n".join([*checked, f"exec {shlex.join(self.command())}"])
+
+    @property
+    def needs_login_shell(self) -> bool:
+        """`module` is a shell function, which only a login shell is sure to have."""
+        return bool(self.point.target.setup or self.point.target.modules)
+
+
+def plan_launches(points: Sequence[Point], repeats: int, folder: Path, launcher: Launcher) -> list[Launch]:
+    """Interleaved: every point once, then every point again, so that a slow spell falls on all alike."""
+    keys = varying([point.values for point in points])
+    named = {_stem(point, launcher): point for point in points}  # points that come to the same are one
+    return [
+        Launch(
+            point, label(point.values, keys) or point.model, repeat, folder / f"{stem}-r{repeat}", launcher
+        )
+        for repeat in range(1, repeats + 1)
+        for stem, point in named.items()
+    ]
+
+
+def _stem(point: Point, launcher: Launcher) -> str:
+    """A name that changes with anything that the result depends on, and with nothing else."""
+    target = {k: v for k, v in msgspec.structs.asdict(point.target).items() if k not in _NOT_IDENTITY and v}
+    # Of a user's own files, the content counts.
+    named = [word for part in point.command or () for word in (part, *part.split())]
+    if not point.command and point.model.endswith(".py"):
+        named.append(str(locate("model", "models", point.model)))
+    identity = {
+        "flags": point.flags,
+        "layout": (
+            point.ranks,
+            point.nodes,
+            point.ranks_per_node,
+            point.picks_cores and launcher != "mpirun",
+        ),
+        "environment": point.environment,
+        "command": point.command,
+        "files": [digest for word in named if (digest := _digest(Path(word)))],
+        "data": "data_dir" in point.flags and str(Path(point.flags["data_dir"]).expanduser().absolute()),
+        "target": target,
+        "hosts": launcher == "mpirun" and point.machine.hosts[: point.nodes],
+    }
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
+    return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', Path(point.model).stem)[:40]}-n{point.ranks}-{digest}"
+
+
+def _digest(path: Path) -> str:
+    """Only programs and scripts: a file that the command writes must not make its result look stale."""
+    if not (os.access(path, os.R_OK) and path.is_file()):
+        return ""
+    if not (os.access(path, os.X_OK) or path.suffix in (".py", ".sh")):
+        return ""
+    with path.open("rb") as file:
+        return hashlib.sha256(file.read(_LARGEST_HASHED_BYTES)).hexdigest()

@@ -1,0 +1,88 @@
+"""What has become of a launch. The sweep's folder is the only record, so a crash loses nothing."""
+
+import re
+import shutil
+from typing import Literal
+
+import msgspec
+
+from mpibench.errors import BadInput
+from mpibench.results.failure import Failure, read_failure, write_failure
+from mpibench.results.hdf5 import read_status
+from mpibench.sweep.launch import Launch
+
+TIMED_OUT = "mpibench: the launch reached its time limit"
+_OUT_OF_MEMORY = re.compile(
+    r"out.of.memory|oom.kill|MemoryError|ResourceExhausted|can(no|')t allocate memory|bad_alloc",
+    re.IGNORECASE,
+)
+_OUT_OF_TIME = re.compile(f"DUE TO TIME LIMIT|{TIMED_OUT}")
+_LOG_TAIL_BYTES = 2**16
+
+
+def is_finished(launch: Launch) -> bool:
+    """By its result, since a launch that failed can exit with 0. A diverged run is finished too."""
+    try:
+        return read_status(launch.result) == "complete"
+    except BadInput:
+        return False
+
+
+def hopeless(launch: Launch) -> Failure | None:
+    """Its last failure, if trying again with the same limits would only repeat it."""
+    failure = read_failure(launch.file(Failure.SUFFIX))
+    if failure and failure.kind != "error" and failure.limit == _limit(launch, failure.kind):
+        return failure
+    return None
+
+
+def clear_for_launch(launch: Launch) -> None:
+    """Sets aside what an earlier attempt left. A result is never deleted, even a damaged one."""
+    launch.file(Failure.SUFFIX).unlink(missing_ok=True)
+    launch.file(".exit").unlink(missing_ok=True)
+    shutil.rmtree(launch.file(".h5.ranks"), ignore_errors=True)  # the times of a command's ranks
+    for path in (launch.result, launch.log):
+        if path.exists():
+            attempts = len(list(path.parent.glob(f"{path.name}.attempt*")))
+            path.rename(path.with_name(f"{path.name}.attempt{attempts + 1}"))
+
+
+def record_failure(launch: Launch, exit_code: int | None, cut_short: bool = False) -> Failure:
+    log = log_tail(launch)
+    kind: Literal["memory", "time", "error"] = "error"
+    if cut_short:
+        reason = "its job ended before it did"
+    elif _OUT_OF_TIME.search(log):
+        kind, reason = "time", "it ran out of time"
+    elif _OUT_OF_MEMORY.search(log):
+        kind, reason = "memory", "it ran out of memory"
+    elif own := re.findall(r"^mpibench: error: (.*)", log, re.MULTILINE):
+        reason = own[0]
+    else:
+        last = next(
+            (line for line in reversed(log.splitlines()) if re.search(r"\w", line)), "its log is empty"
+        )
+        reason = (
+            f"it {f'exited with {exit_code}' if exit_code else 'ended'} and left no result: {last.strip()}"
+        )
+    values = msgspec.to_builtins(dict(launch.point.values)) | {"model": launch.point.model}
+    failure = Failure(
+        launch.label, values, launch.repeat, kind, reason[:500], _limit(launch, kind), str(launch.log)
+    )
+    write_failure(launch.file(Failure.SUFFIX), failure)
+    return failure
+
+
+def log_tail(launch: Launch) -> str:
+    if not launch.log.exists():
+        return ""
+    with launch.log.open("rb") as log:
+        log.seek(max(0, launch.log.stat().st_size - _LOG_TAIL_BYTES))
+        return log.read().decode(errors="replace")
+
+
+def _limit(launch: Launch, kind: str) -> str:
+    target = launch.point.target
+    return {"memory": f"{target.memory}", "time": f"{target.time} {target.max_time} {target.qos}"}.get(
+        kind, ""
+    )

@@ -1,0 +1,75 @@
+"""From an experiment and a site to the points to launch. All refusals come here, before any launch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from mpibench.errors import BadInput
+from mpibench.sweep.experiment import Experiment
+from mpibench.sweep.keys import Values, shown
+from mpibench.sweep.machine import Machine, describe_machine, in_allocation
+from mpibench.sweep.point import Point, make_point
+from mpibench.sweep.site import Launcher, Site, Target
+
+
+@dataclass(frozen=True)
+class Planner:
+    experiment: Experiment
+    site: Site
+    launcher: Launcher
+    oversubscribe: bool
+
+    def points(self, combinations: Sequence[Values]) -> list[Point]:
+        keys = varying(combinations)
+        points = []
+        for values in combinations:
+            try:
+                target = self.site.target(values.get("target"))
+                machine = _machine(self.launcher, target)
+                points.append(make_point(values, target, machine, "threads" in keys, self.oversubscribe))
+            except BadInput as error:
+                raise BadInput(f"{self._where(values, keys)}: {error}") from None
+        return points
+
+    def check_fit(self, points: Sequence[Point], dry_run: bool) -> list[str]:
+        """A dry run may be made on a laptop, so there a shortage of this machine is only a note."""
+        keys, notes = varying([point.values for point in points]), []
+        for point in points:
+            if shortage := point.shortage(self.oversubscribe):
+                message = f"{self._where(point.values, keys)} needs {shortage}."
+                if not (dry_run and point.machine.is_this_one):
+                    crowding = " --oversubscribe lets ranks share cores." if " core" in shortage else ""
+                    raise BadInput(f"{message} Remove the point, or run it elsewhere.{crowding}")
+                notes.append(message)
+        kinds = {
+            (p.target.partition, p.target.constraint, p.target.gpu_type)
+            for p in points
+            if not p.target.hostfile
+        }
+        chooses = self.launcher == "sbatch" or (self.launcher == "srun" and not in_allocation())
+        if len(kinds) > 1 and not chooses:
+            raise BadInput(
+                f"{self.experiment.source}: its targets are different hardware, but {self.launcher} would "
+                "run them all on the same nodes here. Use --launcher sbatch."
+            )
+        return notes[:3] + [f"Nor do {len(notes) - 3} more points fit this machine."] * (len(notes) > 3)
+
+    def _where(self, values: Values, keys: Sequence[str]) -> str:
+        sizes = [key for key in ("ranks", "nodes", "threads", "jobs", "gpus", "device") if key in values]
+        return f"{self.experiment.source}: the point {label(values, keys or sizes)}".rstrip()
+
+
+def varying(combinations: Sequence[Values]) -> list[str]:
+    keys = dict.fromkeys(key for values in combinations for key in values)
+    return [
+        key for key in keys if any(values.get(key) != combinations[0].get(key) for values in combinations)
+    ]
+
+
+def label(values: Values, keys: Sequence[str]) -> str:
+    return " ".join(f"{key}={shown(values[key])}" for key in keys if key in values)
+
+
+@cache
+def _machine(launcher: Launcher, target: Target) -> Machine:
+    return describe_machine(launcher, target)

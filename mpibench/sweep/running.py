@@ -1,0 +1,82 @@
+"""Runs or resumes a sweep: works out what is missing, and hands it to the launcher."""
+
+import errno
+import fcntl
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from mpibench.errors import BadInput
+from mpibench.sweep.batch import Batch, adopt_jobs
+from mpibench.sweep.direct import run_directly
+from mpibench.sweep.launch import Launch
+from mpibench.sweep.outcome import hopeless, is_finished
+from mpibench.sweep.tally import Tally
+from mpibench.wording import count
+
+
+def run_sweep(
+    launches: Sequence[Launch], output: TextIO, *, cap: int | None, detach: bool, retry: bool
+) -> None:
+    folder, launcher = launches[0].stem.parent, launches[0].launcher
+    with _only_sweep_in(folder):
+        adopted = adopt_jobs(folder, launches)
+        queued = [launch for held in adopted.values() for launch in held]
+        taken = {launch.stem for launch in queued}
+        unfinished = [launch for launch in launches if launch.stem not in taken and not is_finished(launch)]
+        skipped = {} if retry else {each.stem: failure for each in unfinished if (failure := hopeless(each))}
+        missing = [launch for launch in unfinished if launch.stem not in skipped]
+        for launch in missing:
+            _require_launcher(launch)
+
+        tally = Tally([*queued, *missing], output)
+        finished = len(launches) - len(unfinished) - len(queued)
+        tally.say(
+            f"{count(len(launches), 'launch')} through {launcher} in {folder}: "
+            f"{finished} finished, {len(queued)} queued, {len(missing)} to run."
+        )
+        for failure in skipped.values():
+            tally.say(
+                f"Not retried: {failure.point}, repeat {failure.repeat}, as {failure.reason}. "
+                f"Raise --{failure.kind}, or pass --retry."
+            )
+        batch = Batch(missing if launcher == "sbatch" else [], adopted, cap)
+        try:
+            batch.submit(tally)
+            if launcher != "sbatch":
+                run_directly(missing, tally)
+            if not detach:
+                batch.follow(tally)
+        except KeyboardInterrupt:
+            batch.cancel()
+            raise
+        if detach:
+            held_back = f"submit the {count(len(batch.waiting), 'job')} over max_queued, " * bool(
+                batch.waiting
+            )
+            tally.say(
+                f"Run the same command again, without --detach, to {held_back}follow the jobs and report."
+            )
+
+
+def _require_launcher(launch: Launch) -> None:
+    program = "sbatch" if launch.launcher == "sbatch" else launch.command()[0]
+    if not (launch.needs_login_shell and program != "sbatch") and not shutil.which(program):
+        raise BadInput(
+            f"{program} was not found. Load its module, choose another --launcher, or use --dry-run."
+        )
+
+
+@contextmanager
+def _only_sweep_in(folder: Path) -> Iterator[None]:
+    with (folder / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # any other error is a file system without locks, such as some Lustre
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                raise BadInput(
+                    f"another sweep is running in {folder}. Wait for it, or change --output."
+                ) from None
+        yield

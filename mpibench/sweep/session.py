@@ -1,0 +1,131 @@
+"""`mpibench sweep` from start to end: read, plan, run, report."""
+
+import argparse
+import dataclasses
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from mpibench.bundled import locate
+from mpibench.data.export import export, open_for_export
+from mpibench.errors import BadInput, Interrupted, MpibenchError, unknown
+from mpibench.report.output import show_report
+from mpibench.results.collection import Collection
+from mpibench.results.destination import check_folder
+from mpibench.results.failure import Failure, read_failure
+from mpibench.results.hdf5 import read_run
+from mpibench.results.run import Clock
+from mpibench.settings import EXCHANGES
+from mpibench.sweep.dlbench import read_dlbench
+from mpibench.sweep.dry_run import show_plan
+from mpibench.sweep.experiment import Experiment, checked_repeats, read_experiment
+from mpibench.sweep.flag_axes import axes_from_flags
+from mpibench.sweep.launch import Launch, plan_launches
+from mpibench.sweep.machine import detect_launcher
+from mpibench.sweep.outcome import is_finished
+from mpibench.sweep.planning import Planner
+from mpibench.sweep.quick import quick_points
+from mpibench.sweep.running import run_sweep
+from mpibench.sweep.site import Launcher, Site, read_site
+from mpibench.wording import count
+
+_QUICK_DATA = "quick-data"
+
+
+def sweep(arguments: argparse.Namespace) -> int:
+    site = _site(arguments)
+    experiment = _experiment(arguments)
+    launches, notes = _plan(arguments, experiment, site)
+    for note in notes:
+        print(note, file=sys.stderr)
+    if arguments.dry_run:
+        show_plan(launches, notes, arguments.json)
+        return 0
+
+    folder = launches[0].stem.parent
+    check_folder(folder)
+    data = folder / _QUICK_DATA
+    if not data.exists() and any(launch.point.flags.get("data_dir") == str(data) for launch in launches):
+        export(open_for_export("synthetic", None, "alexnet-r"), data, "packed", quiet=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        output = sys.stderr if arguments.json else sys.stdout
+        run_sweep(launches, output, cap=site.max_queued, detach=arguments.detach, retry=arguments.retry)
+    except KeyboardInterrupt:
+        raise Interrupted("interrupted. The same command resumes the sweep.") from None
+    if not arguments.detach:
+        _report(launches, folder, experiment.clock, arguments.json)
+    return 0
+
+
+def _plan(
+    arguments: argparse.Namespace, experiment: Experiment, site: Site
+) -> tuple[list[Launch], list[str]]:
+    wanted: Launcher | None = "sbatch" if arguments.detach else "mpirun" if arguments.hostfile else None
+    launcher = arguments.launcher or wanted or site.launcher or detect_launcher()
+    for given, name, only in (
+        (arguments.detach, "--detach", "sbatch"),
+        (arguments.hostfile, "--hostfile", "mpirun"),
+        (arguments.oversubscribe, "--oversubscribe", "mpirun"),
+    ):
+        if given and launcher != only:
+            raise BadInput(f"{name} works only with --launcher {only}, and the launcher is {launcher}.")
+
+    from_flags = axes_from_flags(vars(arguments))
+    if arguments.quick:
+        experiment = dataclasses.replace(experiment.overridden(experiment.quick), repeats=1)
+    experiment = experiment.overridden(from_flags)
+    repeats = (
+        experiment.repeats if arguments.repeats is None else checked_repeats(arguments.repeats, "--repeats")
+    )
+    default_folder = Path("results", experiment.name + "-quick" * arguments.quick)
+    folder = (arguments.output or default_folder).expanduser().absolute()
+
+    planner, notes = Planner(experiment, site, launcher, arguments.oversubscribe), list(experiment.notes)
+    if arguments.quick:
+        points, left_out = quick_points(planner, folder / _QUICK_DATA, {*experiment.quick, *from_flags})
+        notes += left_out
+    else:
+        points = planner.points(experiment.combinations())
+    notes += planner.check_fit(points, arguments.dry_run)
+    return plan_launches(points, repeats, folder, launcher), notes
+
+
+def _experiment(arguments: argparse.Namespace) -> Experiment:
+    path = arguments.file and _locate("experiment", "launch/experiments", arguments.file)
+    if path and path.suffix.lower() == ".config":
+        tools = {
+            name.lower(): ours for name, _, ours in (each.partition("=") for each in arguments.tool or ())
+        }
+        for ours in set(tools.values()) - EXCHANGES.keys():
+            raise unknown("--tool framework", ours, EXCHANGES)
+        return read_dlbench(path, tools)
+    if arguments.tool:
+        raise BadInput("--tool is for DLBENCH .config files. Use --framework.")
+    return read_experiment(path) if path else Experiment("sweep", "the command line")
+
+
+def _site(arguments: argparse.Namespace) -> Site:
+    keys = ("account", "partition", "qos", "constraint", "time", "memory", "hostfile")
+    overrides = {key: value for key in keys if (value := getattr(arguments, key)) is not None}
+    path = _locate("site", "launch/sites", arguments.site) if arguments.site else None
+    return read_site(path, overrides | ({"exclusive": False} if arguments.shared else {}))
+
+
+def _locate(kind: str, folder: str, name: str) -> Path:
+    path = Path(name).expanduser()
+    return path if path.suffix or path.is_file() else locate(kind, folder, name, ".toml")
+
+
+def _report(launches: Sequence[Launch], folder: Path, clock: Clock, as_json: bool) -> None:
+    """On this experiment's launches alone; the folder may also hold those of its earlier versions."""
+    runs = [read_run(launch.result) for launch in launches if is_finished(launch)]
+    failures = [failure for launch in launches if (failure := read_failure(launch.file(Failure.SUFFIX)))]
+    if not as_json:
+        print()
+    show_report(Collection(runs, failures), clock, folder / "report.html", as_json)
+    if missing := len(launches) - len(runs):
+        raise MpibenchError(
+            f"no result from {count(missing, 'launch')} of {len(launches)}; their logs are in {folder}."
+        )

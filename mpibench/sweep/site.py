@@ -1,0 +1,102 @@
+"""A site profile: what a cluster needs in order to run anything, and its kinds of hardware by name."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from mpibench.errors import BadInput, unknown
+from mpibench.settings import Count, Index
+from mpibench.sweep.user_files import check_keys, converted, read_toml
+
+Launcher = Literal["srun", "sbatch", "mpirun"]
+Word = Annotated[str, msgspec.Meta(pattern=r'\A[^\x00-\x1f"\\]+\Z')]  # fits on an #SBATCH line
+
+
+class Target(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Each key may stand at the top of the profile, and again in a named target."""
+
+    account: Word | None = None
+    qos: Word | None = None
+    partition: Word | None = None
+    constraint: Word | None = None
+    gpu_type: Word | None = None
+    time: str | None = None  # for one launch
+    max_time: str | None = None  # for one job
+    memory: Word | None = None  # per node
+    exclusive: bool = True
+    whole_cores: bool = True
+    slurm_options: tuple[Word, ...] = ()
+    mpi_plugin: Word | None = None
+
+    cores_per_node: Count | None = None
+    gpus_per_node: Index | None = None
+    cores_per_gpu: Count | None = None
+
+    hostfile: str | None = None
+    mpi: Literal["openmpi", "mpich"] | None = None
+    mpirun_options: tuple[str, ...] = ()
+
+    setup: tuple[str, ...] = ()  # lines of bash
+    modules: tuple[str, ...] = ()
+    wrapper: tuple[str, ...] = ()
+    python: str | None = None
+
+
+@dataclass(frozen=True)
+class Site:
+    default: Target = field(default_factory=Target)
+    targets: Mapping[str, Target] = field(default_factory=dict)
+    launcher: Launcher | None = None
+    max_queued: int | None = None
+
+    def target(self, name: str | None) -> Target:
+        if name is not None and name not in self.targets:
+            if self.targets:
+                raise unknown("target", name, self.targets)
+            raise BadInput(
+                f"the target '{name}' needs a site profile with [targets.{name}]. Pass --site FILE."
+            )
+        return self.default if name is None else self.targets[name]
+
+
+def read_site(path: Path | None, overrides: Mapping[str, Any]) -> Site:
+    """`overrides` come from flags, and win in every target."""
+    keys = Target.__struct_fields__
+    file = (
+        dict(check_keys(read_toml(path), [*keys, "targets", "launcher", "max_queued"], str(path)))
+        if path
+        else {}
+    )
+    launcher = converted(file.pop("launcher", None), Launcher | None, f"{path}: launcher")
+    max_queued = converted(file.pop("max_queued", None), Count | None, f"{path}: max_queued")
+    named = converted(file.pop("targets", {}), dict[str, Any], f"{path}: targets")
+    shared, given = _values(file, str(path)), _values(overrides, "the command line")
+    targets = {
+        name: Target(**shared | _values(table, f"{path}, [targets.{name}]") | given)
+        for name, table in named.items()
+    }
+    return Site(Target(**shared | given), targets, launcher, max_queued)
+
+
+def _values(table: Any, where: str) -> dict[str, Any]:
+    kinds = {entry.name: entry.type for entry in msgspec.structs.fields(Target)}
+    values = {k: converted(v, kinds[k], f"{where}: {k}") for k, v in check_keys(table, kinds, where).items()}
+    for key in values.keys() & {"time", "max_time"}:
+        if not slurm_seconds(values[key]):
+            raise BadInput(
+                f'{where}: {key} cannot be {values[key]!r}. Write it as Slurm does: "30", "1:30:00".'
+            )
+    return values
+
+
+def slurm_seconds(time: str | None) -> int | None:
+    """Slurm's M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    if not (match := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,6}(?::\d\d?){0,2})", time or "")):
+        return None
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
