@@ -2,6 +2,8 @@
 
 import argparse
 import difflib
+import io
+import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -14,6 +16,8 @@ class Parser(argparse.ArgumentParser):
         super().__init__(prog=prog, description=description, allow_abbrev=False, **options)
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # every command starts here; a job's locale may be ASCII
+            sys.stdout.reconfigure(errors="backslashreplace")
         arguments, extra = self.parse_known_args(argv)
         if extra:
             flag = extra[0].partition("=")[0]

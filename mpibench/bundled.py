@@ -41,8 +41,14 @@ def load_module(path: Path) -> types.ModuleType:
     module = types.ModuleType(f"_mpibench_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses and torch.compile look their module up
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}.") from None
+    if b"\0" in source:  # Python's own complaint names no file
+        raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.")
     with blaming(path):
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        exec(compile(source, path, "exec"), vars(module))
     return module
 
 

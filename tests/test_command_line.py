@@ -92,3 +92,7 @@ def test_a_log_gets_a_progress_line_every_ten_seconds(capsys):
         for done in range(25):
             progress.update(done)
     assert capsys.readouterr().out == "job   0%\njob  40%\njob  80%\n"
+
+
+def test_output_survives_an_ascii_locale(shell):
+    assert "cifar10" in shell.mpibench("data list", env={"PYTHONIOENCODING": "ascii"}).ok().out

@@ -23,6 +23,8 @@ def prepare(settings: Settings, argv: Sequence[str]) -> Preparation:
     environment = relevant_environment(os.environ)
     gpus = () if settings.device == "cpu" else visible_gpus()
     tuning = tune_for_cpu() if settings.tuning == "tuned" and not gpus else {}
+    # The only window is shared memory. Open MPI 5's UCX component prints an error when it is asked first.
+    os.environ.setdefault("OMPI_MCA_osc", "sm")
     if settings.interface:
         pin_interface(settings.interface)
     return Preparation(["python", "-m", "mpibench.train", *argv], environment, gpus, tuning)

@@ -21,8 +21,8 @@ from mpibench.sweep.planning import label, varying
 from mpibench.sweep.point import Point
 from mpibench.sweep.site import Launcher
 
-# Changing one of these changes who pays or how long a launch may wait, but not what it measures.
-_NOT_IDENTITY = {"account", "qos", "time", "max_time", "memory"}
+# These decide who pays and what a launch may take, not what it measures. Of a host file, the hosts count.
+_NOT_IDENTITY = {"account", "qos", "time", "max_time", "memory", "hostfile"}
 _LARGEST_HASHED_BYTES = 2**26
 
 

@@ -33,6 +33,7 @@ def test_the_examples_learn_on_two_ranks(shell, framework, native):
         ("x = 1\ny = x / 0\n", r"net.py, line 2: ZeroDivisionError: division by zero\n    y = x / 0"),
         ("def workload(:\n", r"net.py, line 1: SyntaxError"),
         ("import sys\nsys.exit(0)\n", r"line 2: SystemExit"),
+        ("x\0=\0", "is not UTF-8 text"),
         ("x = 1\n", r"has no function workload\(\)"),
         ("def workload():\n    return 3\n", "returned int"),
         ("def workload(width):\n    pass\n", "parameter 'width' a number as its default"),
