@@ -134,7 +134,7 @@ def _findings(lines: Sequence[_Line]) -> list[str]:
             )
     if alone := sum(line.curve.scaling is None for line in lines):
         findings.append(
-            f"No curve holds {count(alone, 'point')}. A curve needs runs that differ only in ranks, "
+            f"On no curve: {count(alone, 'point')}. A curve needs runs that differ only in ranks, "
             "at one --threads and one --batch-size or --global-batch-size; or only in threads."
         )
     return findings

@@ -43,8 +43,9 @@ def main(argv: Sequence[str]) -> None:
     add_flags(parser)
     parser.add_argument("--ranks-per-node", type=int, default=1)
     parser.add_argument("--program", type=json.loads, required=True, help="its words, as a JSON list")
+    parser.add_argument("--digest", help="of its files, to tell their versions apart")
     given = vars(parser.parse(argv))
-    program, per_node = given.pop("program"), given.pop("ranks_per_node")
+    program, per_node, digest = map(given.pop, ("program", "ranks_per_node", "digest"))
     settings, launch = settings_from_flags(given, own_program=True), detect_launch(os.environ)
     parts = Path(f"{settings.output}.ranks")
     parts.mkdir(parents=True, exist_ok=True)
@@ -64,7 +65,15 @@ def main(argv: Sequence[str]) -> None:
     while sum(not path.name.startswith(".") for path in parts.iterdir()) < launch.size:
         time.sleep(0.1)  # if another rank fails, the launcher ends this one
     rows = [json.loads((parts / str(rank)).read_text()) for rank in range(launch.size)]
-    run = _run(settings, given, program, rows, hardware, environment)
+    run = _run(
+        settings,
+        given,
+        program,
+        rows,
+        hardware=hardware,
+        environment=environment,
+        workload={"file_digest": digest},
+    )
     path = check_destination(settings.output).save(encode(run), run.model)
     shutil.rmtree(parts)
     print(f"{run.seconds():.3f} s on the slowest rank; saved {path}", flush=True)
@@ -121,8 +130,7 @@ def _run(
     given: Mapping[str, Any],
     program: Sequence[str],
     rows: Sequence[Mapping[str, Any]],
-    hardware: Mapping[str, Any],
-    environment: Mapping[str, str],
+    **trees: Any,
 ) -> Run:
     unknown = dict.fromkeys(("startup_seconds", "load_seconds", "peak_device_bytes"), math.nan)
     rows = [{"gpu_uuid": "", "weights_checksum": "", **unknown, **row} for row in rows]
@@ -149,14 +157,12 @@ def _run(
         settings={name: getattr(settings, name) for name in given}
         | {"program": shlex.join(program), "arguments": arguments or None},
         software={"mpibench": __version__},
-        hardware=hardware,
         scheduler=provenance.scheduler_job(os.environ),
-        environment=environment,
-        workload={},
         data={},
         exchange={},
         tuning={},
         flags={},
+        **trees,
     )
 
 

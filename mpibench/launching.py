@@ -25,13 +25,15 @@ _SIZE_AND_RANK = (
 
 @dataclass(frozen=True)
 class Launch:
-    launcher: str  # srun, mpirun or none
+    launcher: str  # srun, mpirun, torchrun or none
     size: int  # the number of ranks asked for
     rank: int
     plugin: str | None = None  # Slurm's MPI plug-in
 
 
 def detect_launch(environment: Mapping[str, str]) -> Launch:
+    if "TORCHELASTIC_RUN_ID" in environment:
+        return Launch("torchrun", int(environment["WORLD_SIZE"]), int(environment["RANK"]))
     for size, rank in _SIZE_AND_RANK:
         if size in environment:
             # PMI_SIZE comes from MPICH's mpirun, which names itself, and from srun --mpi=pmi2.
@@ -62,6 +64,8 @@ def size_mismatch(launch: Launch, world_size: int, library: str) -> str | None:
             "rank would run. Start it with `srun python -m mpibench.train`, or with `srun -n 1` for one rank."
         )
     cause = f"{launch.launcher} started {launch.size} ranks, but {library} made a world of {world_size}"
+    if launch.launcher == "torchrun":
+        return f"{cause}: torchrun does not start MPI. Start every rank with srun or mpirun."
     if launch.launcher == "mpirun":
         return f"{cause}: this mpirun belongs to another MPI. Use the mpirun that came with {library}."
     plugin = "pmix" if "Open MPI" in library else "pmi2"

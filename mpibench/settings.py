@@ -136,6 +136,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise BadInput(f"--sync {self.sync} does not exist for {self.framework}, which has: {choices}.")
         if self.device == "cpu" and self.gpus:
             raise BadInput("--gpus has no meaning with --device cpu. Leave one of them out.")
+        if self.device == "cpu" and self.precision == "tf32":
+            raise BadInput("--precision tf32 exists only on GPUs. Use fp32 or bf16.")
         if self.compression != "none" and self.sync == "none":
             raise BadInput("--compression has no meaning with --sync none. Leave one of them out.")
         if self.dataset == "synthetic" and self.data_dir:

@@ -68,6 +68,7 @@ STEP = {"SLURM_NTASKS": "8", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", 
 @pytest.mark.parametrize(
     ("environment", "launch"),
     [
+        (STEP | {"TORCHELASTIC_RUN_ID": "", "WORLD_SIZE": "4", "RANK": "3"}, Launch("torchrun", 4, 3)),
         ({}, Launch("none", 1, 0)),
         ({"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}, Launch("none", 8, 0)),
         (STEP | {"SLURM_MPI_TYPE": "pmix"}, Launch("srun", 2, 1, "pmix")),

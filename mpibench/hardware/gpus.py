@@ -65,7 +65,7 @@ def assign_gpus(visible: Sequence[Sequence[Gpu]], asked: Sequence[int] | None) -
             distinct = len({gpu.uuid for gpus in visible for gpu in gpus})
             raise BadInput(
                 f"{len(visible)} ranks on a node cannot each have a GPU: they see {distinct}. Ask for more "
-                "(--gpus-per-task=1), start fewer ranks, or share on purpose with `--gpus 0,0`."
+                "(--gpus-per-task=1), start fewer ranks, or share on purpose with `--gpus 0,0 --sync mpi`."
             )
         taken[rank] = free[0]
     return [taken[rank] for rank in range(len(visible))]

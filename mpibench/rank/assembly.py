@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+import msgspec
+
 from mpibench.backends import Setup
 from mpibench.backends.selection import configure_environment, load_backend, resolve_sync, why_no_horovod
 from mpibench.bundled import blaming
@@ -75,14 +77,15 @@ def assemble(settings: Settings, preparation: Preparation, world: World) -> Asse
     device = choose_device(settings, preparation.gpus, bool(preparation.gpus) and backend.has_cuda(), world)
 
     with world.together():
-        if settings.precision == "tf32" and not device.gpu:
-            raise BadInput("--precision tf32 exists only on GPUs. Use fp32 or bf16.")
+        msgspec.structs.replace(settings, device="cuda" if device.gpu else "cpu").check()
         plan = make_plan(settings, recipe, ranks, len(dataset.train), "cuda" if device.gpu else "cpu")
         wants_horovod = settings.sync in ("auto", "horovod") and not settings.jobs
         obstacle = why_no_horovod(settings.framework, bool(device.gpu)) if wants_horovod else None
     obstacle = next(filter(None, world.comm.allgather(obstacle)), None)
     with world.together():
         sync = "none" if settings.jobs else resolve_sync(settings.sync, obstacle)
+        if sync in ("horovod", "ddp") and len(set(settings.gpus or ())) < len(settings.gpus or ()):
+            raise BadInput(f"--sync {sync} uses NCCL, which refuses two ranks on one GPU. Pass --sync mpi.")
     link = find_link(world, settings.interface, needs_sockets=sync in ("ddp", "grpc"))
 
     order = Order(len(dataset.train), plan.global_batch_size, plan.steps_per_epoch, settings.seed)

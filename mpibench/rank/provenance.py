@@ -15,6 +15,7 @@ import psutil
 from mpibench import __version__
 from mpibench.hardware.cores import read_cores
 from mpibench.rank.world import mpi_library
+from mpibench.results.run import RECORD_VARIABLE
 from mpibench.slurm import ask_slurm
 
 _RELEVANT = re.compile(
@@ -37,11 +38,12 @@ _JOB = {
 
 
 def relevant_environment(environment: Mapping[str, str]) -> dict[str, str]:
-    """An allow-list, since result files get published."""
+    """An allow-list, since result files get published. A sweep adds the variables that it set."""
+    asked = [RECORD_VARIABLE, *environment.get(RECORD_VARIABLE, "").split(",")]
     return {
         name: value
         for name, value in sorted(environment.items())
-        if _RELEVANT.fullmatch(name) and not _SECRET.search(name)
+        if (name in asked or _RELEVANT.fullmatch(name)) and not _SECRET.search(name)
     }
 
 

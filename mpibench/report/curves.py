@@ -15,7 +15,7 @@ Scaling = Literal["strong", "weak"]
 class Curve:
     scaling: Scaling | None  # None: a point with nothing to compare it with
     points: tuple[Point, ...]  # by size; the first is the baseline
-    layout: str = ""  # set where the same ranks were measured on different numbers of nodes
+    layout: str = ""  # set where the same ranks were measured in different places
     over: Literal["ranks", "threads"] = "ranks"
 
     @property
@@ -49,13 +49,17 @@ def curves_of(points: Sequence[Point]) -> list[Curve]:
         ]
     curves += _over_threads(points)
     placed = {id(point) for curve in curves for point in curve.points}
-    return curves + [Curve(None, (point,)) for point in points if id(point) not in placed]
+    return curves + [
+        Curve(None, (point,), _chosen_gpus(point)) for point in points if id(point) not in placed
+    ]
 
 
 def _over_threads(points: Sequence[Point]) -> list[Curve]:
     alike = defaultdict(list)
     for point in sorted(points, key=lambda point: point.threads):
-        alike[point.without("threads"), point.ranks, point.nodes, point.global_batch_size].append(point)
+        alike[
+            point.without("threads"), point.ranks, point.nodes, point.global_batch_size, point.layout
+        ].append(point)
     return [Curve("strong", tuple(group), over="threads") for group in alike.values() if len(group) > 1]
 
 
@@ -83,17 +87,25 @@ def _same_global_batch(points: list[Point]) -> list[list[Point]]:
 
 
 def _layouts(family: list[Point]) -> Iterator[tuple[str, list[Point]]]:
-    """Eight ranks on one node and on two are not one point. Each way of filling nodes gets its own curve."""
-    if len({point.ranks for point in family}) == len(family):
+    """Where a size was measured in several places, each way of growing gets its own curve."""
+    links = {point.layout.link for point in family if point.nodes > 1}
+    if len({point.ranks for point in family}) == len(family) and len(links) <= 1:
         yield "", family
         return
-    one_node = [point for point in family if point.nodes == 1]
-    spread = defaultdict(list)
-    for point in family:
-        if point.nodes > 1:
-            spread[point.ranks / point.nodes].append(point)
-    if one_node and all(one_node[-1].ranks > per_node for per_node in spread):
-        yield "one node", one_node
-    for per_node, points in sorted(spread.items()):
-        smaller = [point for point in one_node if point.ranks <= per_node]
-        yield f"{per_node:.3g} per node", smaller + points
+    for end in family:
+        if not any(_grows_into(end, other) for other in family):
+            per_node = f"{end.layout.ranks_per_node} per node" if end.nodes > 1 else "one node"
+            label = ", ".join(filter(None, [_chosen_gpus(end), end.layout.link * (len(links) > 1), per_node]))
+            yield label, [point for point in family if _grows_into(point, end)] + [end]
+
+
+def _grows_into(small: Point, large: Point) -> bool:
+    """By adding ranks to its node, and then more nodes like it."""
+    if small.ranks >= large.ranks or small.layout.gpus != large.layout.gpus[: len(small.layout.gpus)]:
+        return False
+    return small.ranks <= large.layout.ranks_per_node if small.nodes == 1 else small.layout == large.layout
+
+
+def _chosen_gpus(point: Point) -> str:
+    gpus = point.layout.gpus
+    return "" if gpus == tuple(range(len(gpus))) else f"GPUs {','.join(map(str, gpus))}"

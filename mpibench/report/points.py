@@ -1,12 +1,12 @@
 """Decides which launches are repeats of one point, and what tells points apart."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mpibench.results.run import Clock, Run
+from mpibench.results.run import RECORD_VARIABLE, Clock, Run
 
 Traits = frozenset[tuple[str, Any]]
 
@@ -19,10 +19,26 @@ _NEUTRAL_SETTINGS = {
 }
 _SWITCHES = ("momentum", "weight_decay", "clip_norm")  # only whether they are on changes the work
 _NEUTRAL_VARIABLES = re.compile(
-    "CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|OMP_NUM_THREADS|LOADEDMODULES|NCCL_DEBUG"
+    f"{RECORD_VARIABLE}|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|OMP_NUM_THREADS|LOADEDMODULES|NCCL_DEBUG"
     "|I_MPI_(INFO|PIN_INFO|PIN_MAPPING|HYDRA)|MPICH_INTERFACE"  # launchers set these anew for each launch
 )
 _NEUTRAL_SOFTWARE = ("h5py", "system")
+
+
+@dataclass(frozen=True, order=True)
+class Layout:
+    """Where the ranks were. It changes along a curve, so it is no trait, but repeats must share it."""
+
+    ranks_per_node: int  # the most on any
+    gpus: tuple[int, ...]  # those chosen on each node; empty on CPUs
+    link: str  # between nodes
+
+    @classmethod
+    def of(cls, run: Run) -> "Layout":
+        per_node = max(Counter(run.ranks.host).values())
+        gpus = run.settings.get("gpus", range(per_node if run.settings.get("device") == "cuda" else 0))
+        link = [run.exchange.get(name) for name in ("transport", "interface")] if run.nodes > 1 else []
+        return cls(per_node, tuple(gpus), " on ".join(filter(None, link)))
 
 
 @dataclass(frozen=True)
@@ -33,6 +49,7 @@ class Point:
     ranks: int
     nodes: int
     global_batch_size: int
+    layout: Layout
     runs: tuple[Run, ...]
     seconds_per_sample: tuple[float, ...]  # of each run
 
@@ -55,11 +72,11 @@ def traits_of(run: Run, clock: Clock) -> Traits:
     traits |= {name: bool(settings[name]) for name in _SWITCHES if name in settings}
     traits |= {"model": run.model, "framework": run.framework, "sync": run.sync, "threads": run.threads}
     traits |= {"processor": run.processors, "model_file": run.workload.get("file_digest")}
-    if len(gpus := settings.get("gpus", [])) > 1 and gpus != list(range(len(gpus))):  # wired differently
-        traits["gpus"] = ",".join(map(str, gpus))
     traits |= {f"size {name}": value for name, value in settings.get("size", {}).items()}
     traits |= {f"{name} version": v for name, v in run.software.items() if name not in _NEUTRAL_SOFTWARE}
-    traits |= {name: value for name, value in run.environment.items() if not _NEUTRAL_VARIABLES.match(name)}
+    swept = run.environment.get(RECORD_VARIABLE, "").split(",")
+    traits |= {n: v for n, v in run.environment.items() if n in swept or not _NEUTRAL_VARIABLES.match(n)}
+    traits["shared_nodes"] = run.scheduler.get("exclusive") is False or None
     if settings.get("data_mode") == "stream":
         traits |= {
             "data_dir": run.data.get("staged_from") or run.data.get("location"),
@@ -78,7 +95,8 @@ def points_of(runs: Iterable[Run], clock: Clock) -> list[Point]:
     repeats = defaultdict(list)
     for run in runs:
         if run.valid:
-            repeats[traits_of(run, clock), run.world_size, run.nodes, run.global_batch_size].append(run)
+            size = run.world_size, run.nodes, run.global_batch_size
+            repeats[traits_of(run, clock), *size, Layout.of(run)].append(run)
     return [
         Point(*key, tuple(group), tuple(1 / run.samples_per_second(clock) for run in group))
         for key, group in sorted(repeats.items(), key=lambda item: (sorted(item[0][0]), item[0][1:]))

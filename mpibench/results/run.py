@@ -10,6 +10,8 @@ import numpy as np
 Clock = Literal["steady", "process"]
 Tree = Mapping[str, Any]  # numbers, text, lists of them, and further trees
 
+RECORD_VARIABLE = "MPIBENCH_RECORD"  # names further variables to record, which then tell runs apart
+
 # These keep a run off the curves. Every other flag is a warning.
 INVALIDATING = ("diverged_replicas", "non_finite_loss")
 

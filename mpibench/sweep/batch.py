@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import time
 from collections.abc import Sequence
@@ -14,10 +15,12 @@ from mpibench.slurm import ask_slurm
 from mpibench.sweep.direct import GRACE_SECONDS
 from mpibench.sweep.jobs import Job, pack_jobs
 from mpibench.sweep.launch import Launch
+from mpibench.sweep.machine import in_allocation
 from mpibench.sweep.outcome import clear_for_launch, is_finished, log_tail, record_failure
 from mpibench.sweep.tally import Tally
 from mpibench.wording import count
 
+_OF_THIS_JOB = re.compile("SLURM_(?!CONF|CLUSTERS|MPI_TYPE)")
 _LONGEST_POLL_SECONDS = 30  # a site's controller serves everyone
 
 
@@ -44,7 +47,7 @@ def adopt_jobs(folder: Path, launches: Sequence[Launch]) -> dict[str, list[Launc
     for record in records:
         held = [by_name[name] for name in json.loads(record.read_text()) if name in by_name]
         if record.stem in queue:
-            alive[record.stem] = [launch for launch in held if not is_finished(launch)]
+            alive[record.stem] = held
             continue
         for launch in held:
             # One that was cut short by its job's end is not at fault, unless it had the job to itself.
@@ -55,13 +58,19 @@ def adopt_jobs(folder: Path, launches: Sequence[Launch]) -> dict[str, list[Launc
 
 
 class Batch:
-    def __init__(self, launches: Sequence[Launch], adopted: dict[str, list[Launch]], cap: int | None) -> None:
-        self.waiting = pack_jobs(launches)
-        self._open = {
-            name: (list(held), list(held)) for name, held in adopted.items()
-        }  # all, and not yet ended
+    def __init__(self, adopted: dict[str, list[Launch]], cap: int | None) -> None:
+        self.waiting: list[Job] = []
+        # For each job in the queue: all its launches, and those that have not yet ended.
+        self._open = {name: (held, [e for e in held if not is_finished(e)]) for name, held in adopted.items()}
         self._cap = cap
         self._submitted: set[str] = set()
+
+    @property
+    def queued(self) -> list[Launch]:
+        return [launch for _, left in self._open.values() for launch in left]
+
+    def add(self, launches: Sequence[Launch]) -> None:
+        self.waiting += pack_jobs(launches)
 
     def submit(self, tally: Tally) -> None:
         while self.waiting and len(self._open) < (self._cap or len(self._open) + 1):
@@ -79,11 +88,7 @@ class Batch:
 
     def follow(self, tally: Tally) -> None:
         began = time.monotonic()
-        while (
-            any(left for _, left in self._open.values())
-            or self._open.keys() & self._submitted
-            or self.waiting
-        ):
+        while self.queued or self._open.keys() & self._submitted or self.waiting:
             time.sleep(min(_LONGEST_POLL_SECONDS, 0.5 + (time.monotonic() - began) / 60))
             if (queue := queued_jobs()) is None:
                 continue
@@ -130,12 +135,10 @@ def _sbatch(job: Job) -> str:
     job.file(".part").write_text(json.dumps([launch.stem.name for launch in job.launches]))
     job.file(".part").replace(job.file(".json"))
     # Inside another job, its size would otherwise leak into this one's steps.
-    environment = {
-        k: v for k, v in os.environ.items() if not k.startswith("SLURM_") or k.startswith("SLURM_CONF")
-    }
-    done = subprocess.run(
-        ["sbatch", "--parsable", job.file(".sh")], capture_output=True, text=True, env=environment
-    )
+    environment = {k: v for k, v in os.environ.items() if not (in_allocation() and _OF_THIS_JOB.match(k))}
+    # The options are given again, as SBATCH_ variables override a script's but not the command line's.
+    command = ["sbatch", "--parsable", *job.options(), str(job.file(".sh"))]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode:
         raise MpibenchError(f"sbatch refused {job.file('.sh')}: {' '.join(done.stderr.split())}")
     return done.stdout.strip().partition(";")[0]

@@ -28,19 +28,19 @@ class Job:
     def file(self, suffix: str) -> Path:
         return self.launches[0].stem.parent / "jobs" / f"{self.name}{suffix}"
 
-    def script(self) -> str:
-        first = self.launches[0]
-        each, most = _minutes(first.point.target.time), _minutes(first.point.target.max_time)
+    def options(self) -> list[str]:
+        target = self.launches[0].point.target
+        each, most = _minutes(target.time), _minutes(target.max_time)
         minutes = min(
             filter(None, [each and each * len(self.launches) + _MARGIN_MINUTES, most]), default=None
         )
-        options = [
-            f"--job-name={self.name}",
-            *sbatch_options([each.point for each in self.launches], minutes),
-        ]
+        allocation = sbatch_options([launch.point for launch in self.launches], minutes)
+        return [f"--job-name={self.name}", *allocation, "--output=/dev/null", "--no-requeue"]
+
+    def script(self) -> str:
         lines = [
-            "#!/bin/bash" + " --login" * first.needs_login_shell,
-            *(f"#SBATCH {_directive(option)}" for option in [*options, "--output=/dev/null", "--no-requeue"]),
+            "#!/bin/bash" + " --login" * self.launches[0].needs_login_shell,
+            *(f"#SBATCH {_directive(option)}" for option in self.options()),
             # Not --output, which gives % and \ a meaning.
             f"exec >>{shlex.quote(str(self.file('.log')))} 2>&1",
             "trap 'exit 3' USR1 TERM  # start no further step",

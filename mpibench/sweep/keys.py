@@ -42,6 +42,8 @@ def checked(key: str, value: Any, where: str) -> Any:
     if key.startswith(ENV):
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key.removeprefix(ENV)):
             raise BadInput(f"{where} is not the name of an environment variable.")
+        if key == f"{ENV}OMP_NUM_THREADS":
+            raise BadInput(f"{where} is set by the key threads. Use that.")
         return str(converted(value, str | int | float, where))
     if key in TRAIN_KEYS and isinstance(kind := kind_of(key), msgspec.inspect.LiteralType):
         if value not in kind.values:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import socket
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import msgspec
 
 from mpibench.bundled import locate
 from mpibench.flags import flag
+from mpibench.results.run import RECORD_VARIABLE
 from mpibench.sweep import launchers
 from mpibench.sweep.keys import shown
 from mpibench.sweep.machine import in_allocation
@@ -52,7 +54,8 @@ class Launch:
         else:
             start = launchers.srun(point, in_job=self.launcher == "sbatch" or in_allocation())
         # `env` sets the variables inside the wrapper and on every node, whatever the launcher passes on.
-        variables = ["env", *(f"{k}={v}" for k, v in point.environment.items())] if point.environment else []
+        recorded = point.environment | {RECORD_VARIABLE: ",".join(sorted(point.environment))}
+        variables = ["env", *(f"{k}={v}" for k, v in recorded.items())] if point.environment else []
         program = [
             target.python or sys.executable,
             "-m",
@@ -69,6 +72,7 @@ class Launch:
                 f"--ranks-per-node={point.ranks_per_node or 1}",
                 f"--program={json.dumps(point.command)}",
             ]
+            flags += [f"--digest={digest}"] if (digest := _own_files_digest(point)) else []
         return [*start, *target.wrapper, *variables, *program, *flags, f"--output={self.result}"]
 
     def script(self) -> str:
@@ -104,10 +108,6 @@ def plan_launches(points: Sequence[Point], repeats: int, folder: Path, launcher:
 def _stem(point: Point, launcher: Launcher) -> str:
     """A name that changes with anything that the result depends on, and with nothing else."""
     target = {k: v for k, v in msgspec.structs.asdict(point.target).items() if k not in _NOT_IDENTITY and v}
-    # Of a user's own files, the content counts.
-    named = [word for part in point.command or () for word in (part, *part.split())]
-    if not point.command and point.model.endswith(".py"):
-        named.append(str(locate("model", "models", point.model)))
     identity = {
         "flags": point.flags,
         "layout": (
@@ -118,17 +118,32 @@ def _stem(point: Point, launcher: Launcher) -> str:
         ),
         "environment": point.environment,
         "command": point.command,
-        "files": [digest for word in named if (digest := _digest(Path(word)))],
+        "files": _own_files_digest(point),
         "data": "data_dir" in point.flags and str(Path(point.flags["data_dir"]).expanduser().absolute()),
         "target": target,
         "hosts": launcher == "mpirun" and point.machine.hosts[: point.nodes],
+        # A home folder is shared between machines.
+        "host": point.machine.is_this_one and socket.gethostname(),
+        "allocated_in": None if launcher == "sbatch" else os.environ.get("SLURM_JOB_PARTITION"),
     }
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
     return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', Path(point.model).stem)[:40]}-n{point.ranks}-{digest}"
 
 
-def _digest(path: Path) -> str:
+def _own_files_digest(point: Point) -> str:
+    """Of the user's model file, or of the programs and scripts that a command names."""
+    command = point.values.get("command", ())
+    words = shlex.split(command, comments=True) if isinstance(command, str) else command
+    paths = [Path(os.path.expandvars(word.rstrip(";"))) for word in words]
+    if point.model.endswith(".py") and not command:
+        paths.append(locate("model", "models", point.model))
+    digests = "".join(_digest(os.path.expanduser(path)) for path in paths)  # noqa: PTH111 (Path's raises on ~x)
+    return hashlib.sha256(digests.encode()).hexdigest()[:12] if digests else ""
+
+
+def _digest(word: str) -> str:
     """Only programs and scripts: a file that the command writes must not make its result look stale."""
+    path = Path(word)
     if not (os.access(path, os.R_OK) and path.is_file()):
         return ""
     if not (os.access(path, os.X_OK) or path.suffix in (".py", ".sh")):

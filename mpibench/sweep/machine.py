@@ -79,7 +79,7 @@ def _from_hostfile(path: Path) -> Machine:
             slots[match[1]] += int(count or 1)
     if not +slots:
         raise BadInput(f"{path} names no host.")
-    most = max(slots.values()) if stated else None
+    most = min((+slots).values()) if stated else None  # all hosts get equal numbers of ranks
     return Machine(f"the hosts in {path}", len(+slots), most, most, None, tuple(+slots))
 
 
@@ -89,14 +89,17 @@ def _from_slurm(target: Target, allocated: bool) -> Machine:
     else:
         name = f"the partition {target.partition}" if target.partition else "the default partition"
         choice = [f"--partition={target.partition}"] if target.partition else []
-    listing = ask_slurm("sinfo", "--noheader", "--Node", "--format=%N|%P|%X|%Y|%Z|%f|%G", *choice)
+    listing = ask_slurm("sinfo", "--noheader", "--Node", "--format=%N|%P|%X|%Y|%c|%f|%G", *choice)
     if listing is None:
         return Machine(name)
     machine = parse_sinfo(name, listing, target, default_only=not choice)
     if allocated and machine.cores and machine.cpus:
         granted = [int(n) for n in re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))]
         cpus = min(machine.cpus, max(granted, default=machine.cpus))
-        machine = dataclasses.replace(machine, cores=min(machine.cores, cpus), cpus=cpus)
+        gpus = int(os.environ.get("SLURM_GPUS_ON_NODE") or machine.gpus or 0)
+        machine = dataclasses.replace(
+            machine, cores=max(1, cpus * machine.cores // machine.cpus), cpus=cpus, gpus=gpus
+        )
     return machine
 
 
@@ -105,7 +108,7 @@ def parse_sinfo(name: str, listing: str, target: Target, default_only: bool) -> 
     if default_only and any(line[1].endswith("*") for line in lines):
         lines = [line for line in lines if line[1].endswith("*")]
     nodes = {}
-    for host, _, sockets, cores, threads, features, resources in lines:
+    for host, _, sockets, cores, cpus, features, resources in lines:
         found = re.findall(r"(?:^|,)gpu(?::([^:,(]+))?:(\d+)", resources)
         gpus = sum(int(count) for kind, count in found if target.gpu_type in (None, kind))
         # A constraint with operators is left to Slurm.
@@ -113,8 +116,7 @@ def parse_sinfo(name: str, listing: str, target: Target, default_only: bool) -> 
             ","
         )
         if not lacks and (gpus or not target.gpu_type):
-            physical = int(sockets) * int(cores)
-            nodes[host] = (physical, physical * int(threads), gpus)
+            nodes[host] = (int(sockets) * int(cores), int(cpus), gpus)
     if not nodes:
         wanted = [
             f"{key} = {getattr(target, key)}" for key in ("constraint", "gpu_type") if getattr(target, key)

@@ -52,6 +52,8 @@ class Planner:
                 f"{self.experiment.source}: its targets are different hardware, but {self.launcher} would "
                 "run them all on the same nodes here. Use --launcher sbatch."
             )
+        if any(p.machine.gpus and not p.uses_gpus and "device" not in p.values for p in points):
+            notes.insert(0, "The nodes have GPUs, but this sweep runs on CPUs. --device cuda asks for GPUs.")
         return notes[:3] + [f"Nor do {len(notes) - 3} more points fit this machine."] * (len(notes) > 3)
 
     def _where(self, values: Values, keys: Sequence[str]) -> str:

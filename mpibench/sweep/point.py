@@ -76,8 +76,11 @@ def make_point(
     flags = {key: value for key, value in values.items() if key in TRAIN_KEYS}
     if "target" in values:
         flags.setdefault("hardware", values["target"])
-    if (target.gpu_type or target.gpus_per_node or "gpus" in flags) and flags.get("device", "auto") == "auto":
-        flags["device"] = "cuda"
+    if flags.get("device", "auto") == "auto":  # settled here, as the layout depends on it
+        local_gpus = machine.is_this_one and machine.gpus
+        flags["device"] = (
+            "cuda" if target.gpu_type or target.gpus_per_node or "gpus" in flags or local_gpus else "cpu"
+        )
     uses_gpus = flags.get("device") == "cuda"
 
     nodes: int | None
@@ -85,7 +88,9 @@ def make_point(
     if jobs := flags.get("jobs"):
         if values.keys() & {"ranks", "nodes", "ranks_per_node"}:
             raise BadInput("jobs are single ranks on one node, so leave out ranks, nodes and ranks_per_node.")
-        flags = {"bind": "spread"} | ({"gpus": (0,) * jobs} if uses_gpus else {}) | flags
+        flags.setdefault("bind", "spread")
+        if uses_gpus:  # dealt out in turn
+            flags["gpus"] = (flags.get("gpus", (0,)) * jobs)[:jobs]
         ranks, nodes, per_node = jobs, 1, jobs
         cores = flags.get("threads") or max(
             1, (machine.cores or 1) // jobs
@@ -134,7 +139,7 @@ def _layout(
                 )
             per_node = capacity
         elif nodes is None and machine.hosts:  # a host file that does not say how many fit
-            nodes = min(ranks, len(machine.hosts))
+            nodes = math.ceil(ranks / math.ceil(ranks / len(machine.hosts)))
         if nodes is None:
             return ranks, None, None
         per_node = per_node or math.ceil(ranks / nodes)
@@ -184,6 +189,6 @@ def _built_in_batch_size(model: str, size: tuple[tuple[str, float], ...], datase
 
 def _program_name(command: str | tuple[str, ...]) -> str:
     try:
-        return Path((shlex.split(command) if isinstance(command, str) else command)[0]).name
+        return Path((shlex.split(command, comments=True) if isinstance(command, str) else command)[0]).name
     except (ValueError, IndexError):
         raise BadInput(f"the command {command!r} is blank, or has an unclosed quote.") from None

@@ -22,8 +22,8 @@ def run_sweep(
 ) -> None:
     folder, launcher = launches[0].stem.parent, launches[0].launcher
     with _only_sweep_in(folder):
-        adopted = adopt_jobs(folder, launches)
-        queued = [launch for held in adopted.values() for launch in held]
+        batch = Batch(adopt_jobs(folder, launches), cap)
+        queued = batch.queued
         taken = {launch.stem for launch in queued}
         unfinished = [launch for launch in launches if launch.stem not in taken and not is_finished(launch)]
         skipped = {} if retry else {each.stem: failure for each in unfinished if (failure := hopeless(each))}
@@ -42,7 +42,7 @@ def run_sweep(
                 f"Not retried: {failure.point}, repeat {failure.repeat}, as {failure.reason}. "
                 f"Raise --{failure.kind}, or pass --retry."
             )
-        batch = Batch(missing if launcher == "sbatch" else [], adopted, cap)
+        batch.add(missing if launcher == "sbatch" else [])
         try:
             batch.submit(tally)
             if launcher != "sbatch":

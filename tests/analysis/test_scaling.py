@@ -55,6 +55,8 @@ def test_repeats_may_differ_in_seed_and_rate_and_give_an_interval():
         {"settings": {"a_future_setting": 1}},
         {"software": {"torch": "2.14.0"}},
         {"environment": {"NCCL_P2P_DISABLE": "1"}},
+        {"environment": {"MPIBENCH_RECORD": "NCCL_DEBUG", "NCCL_DEBUG": "TRACE"}},
+        {"scheduler": {"exclusive": False}},
         {"workload": {"file_digest": "edited"}},
     ],
     ids=str,
@@ -94,3 +96,19 @@ def test_an_invalid_run_stays_in_the_report_but_off_the_curves(fault):
     assert rows(runs, "ranks", "flags") == [(1, []), (2, ["short_window"])]
     assert rows(runs, "ranks", table="excluded") == [(4,)]
     assert rows(runs[2:], "ranks") == []
+
+
+def test_gpu_sets_are_never_repeats_and_each_grows_from_its_first_gpu():
+    runs = [planted(len(gpus), settings={"gpus": gpus}) for gpus in ([0], [3], [0, 1], [0, 2])]
+    found = [
+        (curve.rpartition(" a rank, ")[2], *rest) for curve, *rest in rows(runs, "curve", "ranks", "repeats")
+    ]
+    assert found == [
+        *[("one node", 1, 1), ("one node", 2, 1), ("GPUs 0,2, one node", 1, 1), ("GPUs 0,2, one node", 2, 1)],
+        ("fcn5, global batch 100, GPUs 3", 1, 1),
+    ]
+
+
+def test_runs_over_different_links_share_only_their_baseline():
+    runs = [planted(n, nodes=n, exchange={"transport": link}) for n in (1, 2) for link in ("tcp", "fabric")]
+    assert rows(runs, "ranks", "repeats") == [(1, 2), (2, 1)] * 2

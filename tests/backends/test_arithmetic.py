@@ -75,9 +75,14 @@ def test_an_fp16_step_that_overflows_is_skipped_and_the_scale_falls(framework):
     batch = np.full((2, 6), 8 * 127.5, np.float32), np.full(2, np.argmin(start[0].sum(1)))
     trainer.step([batch], 0.1)
     assert distance(trainer.weights(), start) == 0
-    for _ in range(5):
-        trainer.step([batch], 0.1)
-    assert 0 < distance(trainer.weights(), start) < np.inf
+    for _ in range(10):
+        trainer.step([batch], 1e-3)
+        if distance(trainer.weights(), start):
+            break
+    # The first update that is made owes nothing to the skipped ones.
+    reference = make_trainer(framework, "linear", LINEAR)
+    reference.step([batch], 1e-3)
+    assert distance(*([w - start[0] for w in each.weights()] for each in (trainer, reference))) < 1e-2
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

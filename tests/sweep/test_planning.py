@@ -223,6 +223,8 @@ def test_a_result_is_reused_only_while_it_matches(plan, tmp_path):
         ("[run]\nranks = 1\nnodes = 2", "take 1 node, not 2"),
         ("[run]\nranks = 8\nglobal_batch_size = 9", "even by rounding"),
         ("[run]\nenv = { 'A B' = '1' }", "not the name of an environment variable"),
+        ("[sweep]\nenv.OMP_NUM_THREADS = [1, 2]", "is set by the key threads"),
+        ("[run]\nprecision = 'tf32'", "exists only on GPUs"),
         ("[run]\ntarget = 'k80'", "needs a site profile"),
         ("[run]\nthreads = 5", "needs 5 cores on a node, but the default partition has 4"),
         ("[run]\nranks = 1\n[[exclude]]\nranks = 1", "leaves no point"),
@@ -265,9 +267,9 @@ def test_slurms_times_are_read():
 
 def test_nodes_are_read_from_sinfo():
     listing = """\
-c1|cpu*|2|12|2|skylake|(null)
-g1|gpu|2|8|1|k80,ib|gpu:k80:4(S:0-1)
-g2|gpu|2|16|1|ib|gpu:p100:2(S:0),gpu:k80:1(S:1),mps:200
+c1|cpu*|2|12|48|skylake|(null)
+g1|gpu|2|8|16|k80,ib|gpu:k80:4(S:0-1)
+g2|gpu|2|16|32|ib|gpu:p100:2(S:0),gpu:k80:1(S:1),mps:200
 """
     assert parse_sinfo("", listing, Target(), True) == Machine("", 1, 24, 48, 0)
     assert parse_sinfo("", listing, Target(gpu_type="p100"), False) == Machine("", 1, 32, 32, 2)
@@ -296,3 +298,18 @@ def test_every_shipped_site_profile_plans(plan, name, tmp_path):
         len(plan(EXPERIMENT, f"--site={name}", *["--launcher=sbatch"] * (name != "workstations"))["points"])
         == 4
     )
+
+
+def test_inside_an_allocation_the_grant_counts_and_not_the_nodes(plan, monkeypatch):
+    listing = "g1|gpu|2|8|32|ib|gpu:4\ng2|gpu|2|8|32|ib|gpu:4\n"
+    monkeypatch.setattr("mpibench.sweep.machine.ask_slurm", lambda *_: listing)
+    for name, value in {"JOB_ID": "1", "JOB_CPUS_PER_NODE": "8(x2)", "GPUS_ON_NODE": "2"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    for flags, per_node in ((["--ranks=8"], 4), (["--ranks=4", "--device=cuda"], 2)):
+        assert columns(plan(None, "--launcher=srun", *flags), "nodes", "ranks_per_node") == [(2, per_node)]
+
+
+@pytest.mark.parametrize(("hosts", "layout"), [("a\nb\nc\nd", (3, 2)), ("a:3\nb:16", (2, 3))])
+def test_host_files_without_slots_or_with_unequal_ones_get_even_layouts(plan, tmp_path, hosts, layout):
+    (tmp_path / "hosts").write_text(hosts)
+    assert columns(plan(None, "--ranks=6", "--hostfile=hosts"), "nodes", "ranks_per_node") == [layout]

@@ -168,7 +168,9 @@ def test_queued_jobs_are_not_submitted_twice_and_the_cap_holds(slurm):
     wait = "echo $MPIBENCH_RANKS >> ran; until [ -e go ]; do sleep 0.1; done"
     arguments = [*SWEEP, *command(wait), "--nodes=1,2", "--repeats=2", "--site=site.toml"]
     try:
-        assert slurm.run(arguments, "--detach").ok().out.count("Submitted") == 1
+        assert (
+            slurm.run(arguments, "--detach", env={"SBATCH_JOB_NAME": "mine"}).ok().out.count("Submitted") == 1
+        )
         again = slurm.run(arguments, "--detach").ok().out
         assert "0 finished, 2 queued, 2 to run" in again
         assert len(slurm.run("squeue --noheader").out.splitlines()) == 1
@@ -244,3 +246,13 @@ def test_the_time_left_comes_from_each_points_own_earlier_launches(capsys):
     tally.ended(launches[0], 10.0)
     tally.ended(launches[1], 20.0)
     assert capsys.readouterr().out.endswith("[2/6] b, repeat 1: done in 20 s; about 60 s left\n")
+
+
+def test_the_values_of_a_swept_variable_are_separate_points(shell):
+    done = shell.run(
+        SWEEP, command("true"), "--env NAP=1 --env NAP=2 --repeats 1 --launcher mpirun --json"
+    ).ok()
+    assert [(row["curve"][-5:], row["repeats"]) for row in json.loads(done.out)["scaling"]] == [
+        ("NAP=1", 1),
+        ("NAP=2", 1),
+    ]

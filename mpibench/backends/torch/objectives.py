@@ -21,7 +21,7 @@ class Objectives:
 
 def network_input(pixels: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Bytes to the network's input. Done on the device, so that only bytes cross the bus."""
-    x = pixels.float().div_(127.5).sub_(1)
+    x = (pixels / 127.5).sub_(1)
     if len(shape) != 3:
         return x
     if (x.shape[3], shape[2]) == (3, 1):

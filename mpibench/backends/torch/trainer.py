@@ -56,6 +56,9 @@ class TorchTrainer:
                     raise BadInput("the network has no trainable parameters.")
                 hooks.enter_context(network.register_forward_hook(partial(_check_output, shape)))
             self.networks.eval()  # leaves batch norm's statistics as they are
+            for module in self.networks.modules():
+                if isinstance(module, nn.RNNBase):
+                    module.train()  # cuDNN has no backward pass otherwise
             with self._autocast():
                 for network, loss in self._objectives.losses:
                     gradients = torch.autograd.grad(
@@ -142,7 +145,11 @@ def _optimizer(setup: Setup, parameters: list[nn.Parameter]) -> torch.optim.Opti
     # On a GPU, only a fused optimizer skips an overflowed fp16 step without the host waiting to hear of it.
     fused = True if setup.settings.tuning == "tuned" else None
     if recipe.optimizer == "sgd":
-        return torch.optim.SGD(parameters, recipe.lr, recipe.momentum, 0, recipe.weight_decay, fused=fused)
+        sgd = torch.optim.SGD(parameters, recipe.lr, recipe.momentum, 0, recipe.weight_decay, fused=fused)
+        # torch 2.13's fused kernel leaves its own buffers uninitialised if its first step overflows.
+        for parameter in parameters if recipe.momentum else ():
+            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return sgd
     adam = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
     return adam(
         parameters, recipe.lr, (recipe.momentum, recipe.beta2), ADAM_EPSILON, recipe.weight_decay, fused=fused
