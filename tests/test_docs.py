@@ -1,0 +1,28 @@
+import re
+
+import pytest
+
+from tests.support.needs import ROOT
+from tests.support.runs import planted, save
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def example(page, language):
+    return re.search(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_page_and_a_heading(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.MULTILINE)
+        assert anchor in ["", *(re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings)]
+
+
+def test_the_examples_work_as_printed(shell):
+    (shell.folder / "study.toml").write_text(example("sweeps.md", "toml"))
+    assert "12 points in 36 launches" in shell.mpibench("sweep study.toml --dry-run").ok().out
+    (shell.folder / "net.py").write_text(example("extending.md", "python"))
+    assert "27,210" in shell.mpibench("models net.py").ok().out
+    next(save(shell.folder / "saved", planted(2)).iterdir()).rename(shell.folder / "run.h5")
+    assert float(shell.run(["python", "-c", example("results.md", "python")]).ok().out) == 200
