@@ -31,6 +31,7 @@ def test_same_weights_output_gradients_and_update(name, monkeypatch):
         monkeypatch.setitem(tensorflow_backend._POLICIES, "fp32", "float64")
         for network in ours.networks.double():
             network.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+        ours.connect()  # again, as the optimizer's buffers must have the weights' type
     theirs = make_trainer("tensorflow", name, size=size)
 
     def torch_weights():

@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from mpibench.launching import RUN_ANYWHERE
@@ -62,8 +63,9 @@ class Shell:
         own = {"PATH": search_path(), "CUDA_VISIBLE_DEVICES": "", "MPIBENCH_CACHE": str(folder / "cache")}
         self.environment = outside | RUN_ANYWHERE | own | (environment or {})
 
+    @contextmanager
     def start(self, *arguments, env=None):
-        return subprocess.Popen(
+        with subprocess.Popen(
             self._prefix + words(*arguments),
             cwd=self.folder,
             env=self.environment | (env or {}),
@@ -73,15 +75,21 @@ class Shell:
             text=True,
             errors="replace",
             start_new_session=True,
-        )
+            # Tests started in the background would pass on an ignored Ctrl-C.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        ) as process:
+            try:
+                yield process
+            except BaseException:
+                with suppress(ProcessLookupError):
+                    os.killpg(
+                        process.pid, signal.SIGTERM
+                    )  # unlike a kill, this lets a launcher end its ranks
+                raise
 
     def run(self, *arguments, env=None, timeout=600):
         with self.start(*arguments, env=env) as process:
-            try:
-                out, err = process.communicate(timeout=timeout)
-            except BaseException:
-                os.killpg(process.pid, signal.SIGTERM)  # unlike a kill, this lets a launcher end its ranks
-                raise
+            out, err = process.communicate(timeout=timeout)
         return Done(process.returncode, out, err)
 
     def mpibench(self, *arguments, **options):
