@@ -29,7 +29,7 @@ def study(runs: Sequence[Run], context: Context) -> Section | None:
             runs_by_length[len(run.steps.warmup), run.measured_steps].append(run)
     for length, alike in runs_by_length.items():
         for point in points_of(alike, context.clock):
-            traits = frozenset(trait for trait in point.traits if trait[0] not in _PER_COUNT)
+            traits = point.without(*_PER_COUNT)
             series[traits | {("batch", str(point.batch_size)), ("steps", str(length[0]))}].append(point)
     tables = []
     for traits, points in series.items():

@@ -35,7 +35,7 @@ _COLUMNS = (
 def study(runs: Sequence[Run], context: Context) -> Section | None:
     series = defaultdict(list)
     for point in points_of([run for run in runs if run.data.get("mode") == "stream"], context.clock):
-        traits = frozenset(trait for trait in point.traits if trait[0] not in _STORAGE)
+        traits = point.without(*_STORAGE)
         series[traits, point.ranks, point.nodes, point.global_batch_size].append(point)
     tables = []
     for (traits, ranks, _, batch), points in series.items():

@@ -57,8 +57,8 @@ class Point:
     def threads(self) -> int:
         return self.runs[0].threads
 
-    def without(self, name: str) -> Traits:
-        return frozenset(trait for trait in self.traits if trait[0] != name)
+    def without(self, *names: str) -> Traits:
+        return frozenset(trait for trait in self.traits if trait[0] not in names)
 
     @property
     def batch_size(self) -> int:
