@@ -11,13 +11,24 @@ from pathlib import Path
 import psutil
 from packaging.version import Version
 
-from mpibench.horovod_build.cuda import Cuda
+from mpibench.horovod_build.cuda import Cuda, toolkit_headers
 from mpibench.horovod_build.toolchain import Framework, Mpi
 from mpibench.programs import search_path
 
 _REVISION = 1  # raise it when a change here alters the wheel, so that cached ones are not reused
 _BYTES_PER_COMPILER = 3 * 2**30
 _HOROVOD_NAMES = {"torch": "PYTORCH", "tensorflow": "TENSORFLOW"}
+
+# Horovod's GPU code calls a function that TensorFlow 2.22 no longer has. This adds it to a header.
+_STREAM_HEADER_PATH = "include/tensorflow/compiler/xla/stream_executor/stream.h"
+_STREAM_HEADER = """\
+#include_next "tensorflow/compiler/xla/stream_executor/stream.h"
+namespace stream_executor::gpu {
+inline GpuStreamHandle AsGpuStreamValue(Stream* stream) {
+    return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);
+}
+}
+"""
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,10 @@ class Build:
 def prepare(build: Build, compiler: tuple[str, ...], cmake: str, folder: Path) -> dict[str, str]:
     """Write the wrappers into `folder`, and return the environment in which pip builds Horovod."""
     python = _script(folder / "python", _python_wrapper(build))
+    if build.cuda and build.framework.name == "tensorflow":
+        (folder / _STREAM_HEADER_PATH).parent.mkdir(parents=True)
+        (folder / _STREAM_HEADER_PATH).write_text(_STREAM_HEADER)
+        compiler = (*compiler, f"-I{folder}/include")
     variables = {
         "PATH": search_path(),
         "CXX": _script(folder / "c++", _compiler_wrapper(build.framework, compiler)),
@@ -97,6 +112,8 @@ def _cmake_wrapper(build: Build, cmake: str, python: str) -> str:
     ]
     if build.cuda is None:
         options.append("-DCMAKE_CUDA_COMPILER=NOTFOUND")  # a stray nvcc must not break a CPU build
+    elif (headers := toolkit_headers(Path(build.cuda.home))) and headers.parent != Path(build.cuda.home):
+        options += [f"-DCUDAToolkit_INCLUDE_DIR={headers}", f"-DCMAKE_PREFIX_PATH={headers.parent}"]
     return f"""\
 [ "$1" = --build ] && exec {shlex.quote(cmake)} "$@"
 exec {shlex.quote(cmake)} "$@" {shlex.join(options)}

@@ -73,8 +73,14 @@ def _wheel_folders(name: str) -> Iterable[Path]:
     return (Path(entry, "nvidia", name).absolute() for entry in sys.path)
 
 
+def toolkit_headers(home: Path) -> Path | None:
+    """conda's toolkit has them only under targets/."""
+    folders = [home / "include", *home.glob("targets/*/include")]
+    return next((folder for folder in folders if (folder / "cuda_runtime.h").exists()), None)
+
+
 def _toolkit_version(home: Path) -> str | None:
-    if not ((home / "bin/nvcc").exists() and (home / "include/cuda_runtime.h").exists()):
+    if not ((home / "bin/nvcc").exists() and toolkit_headers(home)):
         return None
     release = re.search(r"release (\d+\.\d+)", _ask_nvcc(home, "--version"))
     return release[1] if release else None

@@ -19,8 +19,8 @@ from mpibench.programs import find_program
 _FRAMEWORK_PROBES = {
     "torch": "import json, torch; print(json.dumps([torch.__version__, torch.version.cuda]))",
     "tensorflow": (
-        "import json, tensorflow as tf; built = tf.sysconfig.get_build_info();"
-        "print(json.dumps([tf.__version__, built['cuda_version'] if built['is_cuda_build'] else None]))"
+        "import json, tensorflow as tf; from mpibench.backends.tensorflow_cuda import cuda_version;"
+        "print(json.dumps([tf.__version__, cuda_version(tf.sysconfig.get_build_info())]))"
     ),
 }
 _MPI_PROBE = (
