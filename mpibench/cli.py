@@ -12,6 +12,8 @@ COMMANDS = {
     "train": ("mpibench.train", "run one benchmark; the same as `python -m mpibench.train`"),
     "sweep": ("mpibench.commands.sweep", "run or resume a whole study through srun, sbatch or mpirun"),
     "report": ("mpibench.commands.report", "speedup and efficiency from result files"),
+    "topology": ("mpibench.commands.topology", "how a node's sockets, GPUs and network cards are wired"),
+    "comm": ("mpibench.commands.comm", "latency and bandwidth of the links; start it with srun or mpirun"),
     "models": ("mpibench.commands.models", "list the models, with parameters and FLOPs"),
     "data": ("mpibench.commands.data", "list, download or export data sets"),
     "install-horovod": ("mpibench.commands.install_horovod", "build Horovod for this environment"),

@@ -3,7 +3,6 @@
 It never starts MPI, so that the program can. The ranks hand their times to rank 0 through files.
 """
 
-import datetime
 import json
 import math
 import os
@@ -19,23 +18,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from mpibench import __version__, errors
 from mpibench.arguments import Parser
-from mpibench.flags import add_flags, settings_from_flags
-from mpibench.hardware.binding import BINDINGS, boundaries, first_sockets
-from mpibench.hardware.cores import CoreShare, format_cpu_list, read_cores
-from mpibench.hardware.gpus import visible_gpus
+from mpibench.flags import add_flags, settings_from_flags, shown
 from mpibench.launching import detect_launch, local_rank
 from mpibench.programs import die_with_parent
 from mpibench.rank import provenance
+from mpibench.rank.program_placement import place_program
 from mpibench.results.destination import check_destination
 from mpibench.results.hdf5 import encode
 from mpibench.results.run import Epochs, Ranks, Run, Steps
 from mpibench.settings import Settings
 
 _PLACEMENT = {"model", "threads", "bind", "sockets", "jobs", "gpus", "device", "hardware", "output"}
+_PLACEMENT |= {"link", "topology"}
 
 
 def main(argv: Sequence[str]) -> None:
@@ -51,12 +47,12 @@ def main(argv: Sequence[str]) -> None:
     parts.mkdir(parents=True, exist_ok=True)
 
     environment = provenance.relevant_environment(os.environ)
-    place, hardware = _place(settings, local_rank(os.environ), per_node)
-    passed = {**given, "rank": launch.rank, "ranks": launch.size, "threads": place["threads"]}
+    place = place_program(settings, local_rank(os.environ), per_node)
+    passed = {**given, "rank": launch.rank, "ranks": launch.size, "threads": place.row["threads"]}
     os.environ |= {
-        f"MPIBENCH_{name.upper()}": str(value) for name, value in passed.items() if name != "output"
+        f"MPIBENCH_{key.upper()}": shown(value) for key, value in passed.items() if key != "output"
     }
-    row = place | _timed(program)
+    row = place.row | _timed(program) | {"flags": place.flags}
     (parts / f".{launch.rank}").write_text(json.dumps(row))
     (parts / f".{launch.rank}").replace(parts / str(launch.rank))
     if launch.rank:
@@ -70,38 +66,14 @@ def main(argv: Sequence[str]) -> None:
         given,
         program,
         rows,
-        hardware=hardware,
+        hardware=provenance.node_hardware() | place.boundaries,
+        topology=place.link_rows(rows),
         environment=environment,
         workload={"file_digest": digest},
     )
     path = check_destination(settings.output).save(encode(run), run.model)
     shutil.rmtree(parts)
     print(f"{run.seconds():.3f} s on the slowest rank; saved {path}", flush=True)
-
-
-def _place(settings: Settings, rank: int, ranks: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Binds this process, and returns its part of /ranks and of /hardware."""
-    granted = first_sockets(read_cores(os.sched_getaffinity(0)), settings.sockets)
-    share = CoreShare(frozenset(granted), settings.threads or len(granted), oversubscribed=False)
-    if settings.bind in BINDINGS:
-        # If there is no room for all ranks, the launcher has bound each already, and this leaves it so.
-        share = BINDINGS[settings.bind](granted, rank, ranks, settings.threads)
-    share.claim()
-    if settings.gpus:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        if visible != [""] and max(settings.gpus) >= len(visible):
-            raise errors.BadInput(f"gpus names GPU {max(settings.gpus)}, but the rank sees {len(visible)}.")
-        chosen = [visible[index] if visible != [""] else str(index) for index in dict.fromkeys(settings.gpus)]
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
-    gpus = visible_gpus() if settings.device == "cuda" else ()
-    place = {
-        "host": socket.gethostname(),
-        "device": "cuda" if settings.device == "cuda" else "cpu",
-        "processor": gpus[0].name if gpus else provenance.processor_name(),
-        "cpus": format_cpu_list(share.cpus),
-        "threads": share.threads,
-    }
-    return place, provenance.node_hardware() | boundaries(granted)
 
 
 def _timed(program: Sequence[str]) -> dict[str, Any]:
@@ -132,10 +104,6 @@ def _run(
     rows: Sequence[Mapping[str, Any]],
     **trees: Any,
 ) -> Run:
-    unknown = dict.fromkeys(("startup_seconds", "load_seconds", "peak_device_bytes"), math.nan)
-    rows = [{"gpu_uuid": "", "weights_checksum": "", **unknown, **row} for row in rows]
-    no_steps, nothing = np.empty((len(rows), 0), np.float32), np.empty(0)
-    began = datetime.datetime.now(datetime.UTC) - datetime.timedelta(seconds=provenance.process_seconds())
     # What the other settings mean to the program is unknown, so each of them tells runs apart.
     arguments = " ".join(f"{k}={v}" for k, v in sorted(given.items()) if k not in {*_PLACEMENT, "seed"})
     return Run(
@@ -147,11 +115,11 @@ def _run(
         global_batch_size=0,
         learning_rate=math.nan,
         parameters=0,
-        started=began.isoformat(timespec="seconds"),
+        started=provenance.started(),
         command=shlex.join(program),
-        steps=Steps(no_steps, no_steps, no_steps, no_steps, no_steps, nothing.astype(bool), nothing, nothing),
-        epochs=Epochs(nothing, nothing.astype(int), nothing),
-        ranks=Ranks(**{name: np.array([row[name] for row in rows]) for name in rows[0]}),
+        steps=Steps.none(len(rows)),
+        epochs=Epochs.none(),
+        ranks=Ranks.from_rows(rows),
         metric="",
         higher_is_better=False,
         settings={name: getattr(settings, name) for name in given}
@@ -161,7 +129,7 @@ def _run(
         data={},
         exchange={},
         tuning={},
-        flags={},
+        flags={name: text for row in rows for name, text in row["flags"].items()},
         **trees,
     )
 

@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, get_args
 
 import msgspec
@@ -18,12 +18,14 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
     """Flags that are not given stay out of the namespace, so that Settings alone holds the defaults."""
     group: Any = parser
     for name, field in _FIELDS.items():
         about, kind = get_args(field.type)[-1], kind_of(name)
-        if about.extra["heading"]:
+        if only and name not in only:
+            continue
+        if about.extra["heading"] and not only:
             group = parser.add_argument_group(about.extra["heading"])
         options: dict[str, Any] = {"metavar": about.extra["metavar"], "help": about.description}
         if field.default not in (None, msgspec.NODEFAULT):
@@ -86,3 +88,12 @@ def kind_of(name: str) -> types.Type:
     described = types.type_info(_FIELDS[name].type)
     kind = described.type if isinstance(described, types.Metadata) else described
     return kind.types[0] if isinstance(kind, types.UnionType) else kind
+
+
+def shown(value: Any) -> str:
+    """A value as a flag takes it."""
+    if isinstance(value, dict):
+        return ",".join(f"{name}={number}" for name, number in value.items())
+    if isinstance(value, tuple):
+        return ("," if all(isinstance(each, int) for each in value) else " ").join(map(str, value))
+    return str(value)

@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from typing import Self
+from typing import Self, TextIO
 
 
 class Progress:
@@ -19,9 +19,10 @@ class Progress:
         total: int,
         *,
         terminal: bool | None = None,
+        output: TextIO | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._title, self._total, self._clock = title, total, clock
+        self._title, self._total, self._output, self._clock = title, total, output, clock
         self._bar = None
         self._due = -math.inf
         if sys.stdout.isatty() if terminal is None else terminal:
@@ -61,4 +62,4 @@ class Progress:
 
     def say(self, line: str) -> None:
         """Print a line that stays, above the bar if there is one."""
-        print(line, flush=True)
+        print(line, file=self._output, flush=True)

@@ -17,8 +17,10 @@ from mpibench.launching import detect_launch
 from mpibench.rank import provenance
 from mpibench.rank.checks import checksum
 from mpibench.rank.loop import Evaluation
-from mpibench.rank.record import describe_rank, gather_run, publish
+from mpibench.rank.meters import Meters
+from mpibench.rank.record import gather_run, publish
 from mpibench.rank.stopwatch import COLUMNS, Stopwatch
+from mpibench.rank.wiring import node_topology, survey
 from mpibench.rank.world import Shared, join_world
 from mpibench.results.destination import check_destination
 
@@ -58,8 +60,10 @@ class Recorder:
             if gpu is not None and gpu >= len(gpus):
                 raise BadInput(f"gpu={gpu}, but this rank sees {len(gpus)} GPUs, counted from 0.")
         self._stopwatch, threads = _stopwatch_and_threads(framework, gpu is not None)
-        self._rank = describe_rank(self._world, None if gpu is None else gpus[gpu], threads)
-        self._rank |= {"startup_seconds": provenance.process_seconds(), "load_seconds": math.nan}
+        own = None if gpu is None else gpus[gpu]
+        self._wiring = survey(self._world, node_topology(self._world, bool(gpus)), own, gpus, threads, None)
+        self._meters = Meters(self._world, own)
+        self._rank = self._wiring.row | {"startup_seconds": provenance.process_seconds()}
         self._labels = {"model": model, "framework": framework, "sync": sync}
         self._metric = {"metric": metric, "higher_is_better": higher_is_better}
         self._settings = {"dataset": dataset, "batch_size": batch_size, "device": "cuda" if gpus else "cpu"}
@@ -85,6 +89,7 @@ class Recorder:
     def pause(self) -> Iterator[None]:
         """Leaves what all ranks do between two steps, such as evaluating, out of the measurement."""
         self._stopwatch.settle()
+        self._meters.stop()
         yield
         self._start_together()
 
@@ -95,6 +100,7 @@ class Recorder:
     def save(self, weights: Iterable[Any] | None = None) -> None:
         """Write the result. Given the trainable weights, also check that all ranks ended with the same."""
         table = self._stopwatch.table()
+        self._meters.stop()
         counts = self._world.comm.allgather(len(table))
         with self._together():
             if min(counts) != max(counts):
@@ -108,8 +114,11 @@ class Recorder:
         result = gather_run(
             self._world,
             table=table,
-            rank=self._rank
-            | {"weights_checksum": checksum(arrays) if arrays else "", "peak_device_bytes": math.nan},
+            rank={
+                **self._rank,
+                **self._meters.columns(),
+                "weights_checksum": checksum(arrays) if arrays else "",
+            },
             warmup_steps=self._warmup_steps,
             learning_rates=self._rates,
             evaluations=self._evaluations,
@@ -120,6 +129,7 @@ class Recorder:
             command=shlex.join(["python", *sys.argv]),
             settings=self._settings | self._labels | {"warmup_steps": self._warmup_steps},
             software=provenance.software_versions(*{framework, "horovod"} & set(sys.modules)),
+            topology=self._wiring.topology,
             hardware=provenance.node_hardware(),
             environment=provenance.relevant_environment(os.environ),
             **{tree: {} for tree in ("workload", "data", "exchange", "tuning")},
@@ -133,6 +143,8 @@ class Recorder:
     def _start_together(self) -> None:
         self._stopwatch.settle()
         self._world.comm.Barrier()
+        if len(self._rates) >= self._warmup_steps:
+            self._meters.start()
         self._stopwatch.restart()
 
     @contextmanager

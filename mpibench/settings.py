@@ -3,8 +3,10 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
 
 from mpibench.errors import BadInput
+from mpibench.topology.links import needs_gpus, parse_link
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Index = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -42,7 +44,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     data_mode: Annotated[
         Literal["memory", "stream"], _about("hold the data once per node, or read it from disk at each step")
     ] = "memory"
-    loaders: Annotated[Count, _about("threads per rank that read ahead when streaming", "N")] = 2
+    loaders: Annotated[Count, _about("threads per rank that read ahead, for a GPU or a stream", "N")] = 2
     page_cache: Annotated[
         Literal["cold", "warm"] | None,
         _about("evict the streamed files before each epoch, or read them first"),
@@ -89,10 +91,16 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     gpus: Annotated[
         tuple[Index, ...] | None, _about("a visible GPU for each rank of a node, such as 0,2", "IDS")
     ] = None
+    link: Annotated[
+        str | None, _about("place a node's ranks by link: PIX, SOC, NV, same-socket, cross-node...", "CLASS")
+    ] = None
+    topology: Annotated[
+        str | None, _about("a saved `nvidia-smi topo -m`, for where NVML cannot be asked", "FILE")
+    ] = None
     threads: Annotated[Count | None, _about("threads per rank (default: its share of the cores)", "N")] = None
     bind: Annotated[
-        Literal["auto", "fill", "spread", "none"],
-        _about("fill one socket's cores, then the next, then hyperthreads; or spread over NUMA nodes"),
+        Literal["auto", "fill", "spread", "gpu", "none"],
+        _about("fill one socket, then the next, then hyperthreads; spread over NUMA nodes; next to the GPU"),
     ] = "auto"
     sockets: Annotated[Count | None, _about("use only the first N sockets, with fill or spread", "N")] = None
     jobs: Annotated[Count | None, _about("the N ranks are independent trainings, started together", "N")] = (
@@ -115,10 +123,19 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = "results"
     hardware: Annotated[str | None, _about("a name for reports (default: the processor's)", "NAME")] = None
 
+    def __post_init__(self) -> None:
+        if self.link is not None:
+            force_setattr(self, "link", parse_link(self.link))
+
     def check(self, own_program: bool = False) -> None:
         """Refuse the combinations that are wrong on any machine. Another program is only placed."""
         if self.sockets and self.bind not in ("fill", "spread"):
             raise BadInput("--sockets needs --bind fill or --bind spread.")
+        if self.link and (self.jobs or self.sockets or self.bind in ("spread", "none")):
+            raise BadInput("--link places the ranks, so leave out --jobs, --sockets and --bind.")
+        if self.device == "cpu" and (self.bind == "gpu" or (self.link and needs_gpus(self.link))):
+            asked = "--bind gpu" if self.bind == "gpu" else f"--link {self.link}"
+            raise BadInput(f"{asked} is for GPUs. CPU ranks have same-socket, cross-socket and cross-node.")
         if own_program:
             return
         if self.jobs and self.sync not in ("auto", "none"):
@@ -142,6 +159,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise BadInput("--compression has no meaning with --sync none. Leave one of them out.")
         if self.dataset == "synthetic" and self.data_dir:
             raise BadInput("--data-dir needs --dataset to say what lies there; see `mpibench data list`.")
+
+    @property
+    def insists_on_gpus(self) -> bool:
+        placed = self.gpus or self.bind == "gpu" or (self.link and needs_gpus(self.link))
+        return self.device == "cuda" or bool(placed)
 
     @property
     def arithmetic(self) -> str:

@@ -19,7 +19,7 @@ def main(argv: Sequence[str]) -> int:
         settings = settings_from_flags(vars(parser.parse(argv)))
     except BadInput as error:
         return refuse(error)
-    return run_rank(settings, argv)
+    return run_rank(settings, ["python", "-m", "mpibench.train", *argv], "mpibench.rank.program")
 
 
 if __name__ == "__main__":

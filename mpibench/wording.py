@@ -23,3 +23,15 @@ def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def size(size_bytes: float) -> str:
+    """In powers of two, as message sizes are."""
+    power = min(3, int(math.log2(max(1, size_bytes))) // 10)
+    return f"{size_bytes / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def bandwidth(bytes_per_second: float) -> str:
+    """In powers of ten, as link rates are."""
+    power = max(1, min(3, int(math.log10(max(1, bytes_per_second))) // 3))
+    return f"{number(bytes_per_second / 1000**power)} {' kMG'[power]}B/s"

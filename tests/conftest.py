@@ -6,7 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import cluster  # noqa: E402
+from tests.support import cluster, gpus  # noqa: E402
 from tests.support.needs import lacking  # noqa: E402
 from tests.support.shell import Shell  # noqa: E402
 
@@ -31,6 +31,12 @@ def two_nodes(tmp_path_factory):
 def slurm(two_nodes, tmp_path):
     """A shell on the head node of a real Slurm with two nodes of four cores."""
     return Shell(tmp_path, two_nodes.on_head(tmp_path), two_nodes.environment)
+
+
+@pytest.fixture(scope="session")
+def k80_driver(tmp_path_factory):
+    """The environment in which CUDA and NVML show two K80 boards."""
+    return gpus.build_driver(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.fixture

@@ -70,8 +70,11 @@ class Trainer(Protocol):
     def connect(self) -> None:
         """Attach the exchange. Collective, unlike construction, which may fail on any one rank."""
 
-    def step(self, batches: Sequence[Batch], learning_rate: float) -> None:
-        """One update from these passes, timed on the stopwatch. It must not wait for a GPU."""
+    def upload(self, batch: Batch) -> Any:
+        """Start its copy to the GPU, from any thread. On a CPU it is returned as it is."""
+
+    def step(self, batches: Sequence[Any], learning_rate: float) -> None:
+        """One update from these uploaded passes, timed on the stopwatch. It must not wait for a GPU."""
 
     def predict(self, batch: Batch) -> np.ndarray:
         """What the task's `evidence` takes. Calls no collective, as ranks have unequal shares."""

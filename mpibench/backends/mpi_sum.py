@@ -1,4 +1,4 @@
-"""Sums host arrays over the world with mpi4py: the `mpi` exchange of both frameworks."""
+"""Sums arrays over the world with mpi4py: the `mpi` exchange of both frameworks."""
 
 from functools import cache
 from typing import Any
@@ -9,8 +9,8 @@ from mpi4py import MPI
 _PIECE_BYTES = 2**20  # small enough for MPI's scratch buffer to stay in the cache
 
 
-def sum_in_place(comm: Any, array: np.ndarray, in_pieces: bool) -> None:
-    """`array` is flat and contiguous."""
+def sum_in_place(comm: Any, array: Any, in_pieces: bool) -> None:
+    """`array` is flat and contiguous: NumPy's, or a tensor, which mpi4py reads through DLPack."""
     length = _PIECE_BYTES // array.itemsize if in_pieces else 2**30
     for start in range(0, len(array), length):
         piece = array[start : start + length]

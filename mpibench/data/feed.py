@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -28,13 +28,19 @@ class Feed:
     passes: int  # per step, for gradient accumulation
     loaders: int  # 0 gathers in the training thread, which is quickest from memory
 
-    def training(self, steps: int) -> Iterator[list[Batch]]:
-        """For each step, one batch per pass."""
+    def training(
+        self, steps: int, upload: Callable[[Batch], Any] = lambda batch: batch
+    ) -> Iterator[list[Any]]:
+        """For each step, one batch per pass. The thread that reads a batch also uploads it."""
+
+        def read(share: Share) -> list[Any]:
+            return [upload(batch) for batch in self._step_batches(share)]
+
         shares = itertools.islice(self.order.shares(self.rank, self.ranks), steps)
         # Reading stops at an epoch's end, or the pause that follows would hide the next one's first reads.
         for _ in range(0, steps, self.order.steps_per_epoch):
             epoch = itertools.islice(shares, self.order.steps_per_epoch)
-            yield from _read_ahead(self._step_batches, epoch, self.loaders)
+            yield from _read_ahead(read, epoch, self.loaders)
 
     def held_out(self) -> Iterator[Batch]:
         size = self.order.global_batch_size // self.ranks // self.passes

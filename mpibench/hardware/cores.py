@@ -36,11 +36,11 @@ class CoreShare:
         return {"oversubscribed_cores": warning} if self.oversubscribed else {}
 
 
-def read_cores(cpus: Iterable[int]) -> dict[int, Core]:
+def read_cores(cpus: Iterable[int], sysfs: Path = Path("/sys")) -> dict[int, Core]:
     """The physical core of each logical CPU."""
     cores = {}
     for cpu in cpus:
-        folder = Path(f"/sys/devices/system/cpu/cpu{cpu}")
+        folder = sysfs / f"devices/system/cpu/cpu{cpu}"
         try:
             socket = int((folder / "topology/physical_package_id").read_text())
             siblings = parse_cpu_list((folder / "topology/thread_siblings_list").read_text())

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mpibench.errors import BadInput
+from mpibench.hardware.nvml import pci_address
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,20 @@ def visible_gpus() -> tuple[Gpu, ...]:
         getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)(identity, device)
         driver.cuDeviceGetName(name, len(name), device)
         driver.cuDeviceGetPCIBusId(address, len(address), device)
-        gpus.append(
-            Gpu(index, f"GPU-{uuid.UUID(bytes=identity.raw)}", name.value.decode(), address.value.decode())
-        )
+        bus = pci_address(address.value.decode() or "0:00:00.0")
+        gpus.append(Gpu(index, f"GPU-{uuid.UUID(bytes=identity.raw)}", name.value.decode(), bus))
     return tuple(gpus)
+
+
+def can_reach(own: Gpu, other: Gpu, visible: Sequence[Gpu]) -> str:
+    """Whether one GPU can read another's memory: yes, no, or hidden, if the launcher does not show it."""
+    if (peer := next((gpu for gpu in visible if gpu.uuid == other.uuid), None)) is None:
+        return "hidden"
+    driver, answer, devices = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), (ctypes.c_int(), ctypes.c_int())
+    for device, gpu in zip(devices, (own, peer), strict=True):
+        driver.cuDeviceGet(ctypes.byref(device), gpu.index)
+    driver.cuDeviceCanAccessPeer(ctypes.byref(answer), *devices)
+    return "yes" if answer.value else "no"
 
 
 def assign_gpus(visible: Sequence[Sequence[Gpu]], asked: Sequence[int] | None) -> list[Gpu]:

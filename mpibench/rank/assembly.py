@@ -17,10 +17,11 @@ from mpibench.data.order import Order
 from mpibench.errors import BadInput
 from mpibench.rank.link import Link, find_link
 from mpibench.rank.node_data import load_on_node
-from mpibench.rank.placement import choose_device, claim_cores
+from mpibench.rank.placement import choose_device, place
 from mpibench.rank.plan import Plan, make_plan, resolve_recipe
 from mpibench.rank.preparation import Preparation
 from mpibench.rank.staging import stage
+from mpibench.rank.wiring import Wiring, survey
 from mpibench.rank.world import World
 from mpibench.results.destination import Destination, check_destination
 from mpibench.settings import Settings
@@ -38,6 +39,7 @@ class Assembly:
     plan: Plan
     feed: Feed
     link: Link
+    wiring: Wiring
     destination: Destination | None  # on rank 0
     load_seconds: float
     why_not_horovod: str | None
@@ -53,7 +55,9 @@ class Assembly:
 def assemble(settings: Settings, preparation: Preparation, world: World) -> Assembly:
     """What is quick to check comes first, so that a mistake does not wait for a framework to load."""
     ranks = 1 if settings.jobs else world.size  # that train one model together
-    cores, boundaries = claim_cores(settings, bool(preparation.gpus), world)
+    gpus = preparation.gpus
+    placement = place(settings, gpus, world)
+    threads = placement.cores.threads
     configure_environment(settings)
     with world.together():
         if settings.jobs and settings.jobs != world.size:
@@ -74,7 +78,8 @@ def assemble(settings: Settings, preparation: Preparation, world: World) -> Asse
         workload = model.workload(sizes)
         check_width(dataset, workload.task)
         backend = load_backend(settings.framework)
-    device = choose_device(settings, preparation.gpus, bool(preparation.gpus) and backend.has_cuda(), world)
+    device = choose_device(settings, gpus, placement, bool(gpus) and backend.has_cuda(), world)
+    wiring = survey(world, placement.topology, device.gpu, gpus, threads, settings.link)
 
     with world.together():
         msgspec.structs.replace(settings, device="cuda" if device.gpu else "cpu").check()
@@ -86,23 +91,27 @@ def assemble(settings: Settings, preparation: Preparation, world: World) -> Asse
         sync = "none" if settings.jobs else resolve_sync(settings.sync, obstacle)
         if sync in ("horovod", "ddp") and len(set(settings.gpus or ())) < len(settings.gpus or ()):
             raise BadInput(f"--sync {sync} uses NCCL, which refuses two ranks on one GPU. Pass --sync mpi.")
-    link = find_link(world, settings.interface, needs_sockets=sync in ("ddp", "grpc"))
+    link = find_link(
+        world, settings.interface, needs_sockets=sync in ("ddp", "grpc"), on_gpu=bool(device.gpu)
+    )
 
     order = Order(len(dataset.train), plan.global_batch_size, plan.steps_per_epoch, settings.seed)
-    loaders = settings.loaders if settings.data_mode == "stream" else 0
+    # Beside a GPU, a thread gathers and uploads the next batches while this one is trained on.
+    loaders = settings.loaders if settings.data_mode == "stream" or device.gpu else 0
     flags = {"gpu_unused": device.warning, "mislabelled_data": dataset.warning}
     return Assembly(
-        Setup(settings, workload, recipe, world, sync, cores.threads, device.gpu, link.interface),
+        Setup(settings, workload, recipe, world, sync, threads, device.gpu, link.interface),
         backend,
         model,
         sizes,
         plan,
         Feed(dataset, workload.task, order, world.rank % ranks, ranks, settings.accumulate, loaders),
         link,
+        wiring,
         destination,
         load_seconds,
         obstacle,
-        {name: text for name, text in flags.items() if text} | cores.flags(world.host),
-        boundaries,
+        {name: text for name, text in flags.items() if text} | placement.flags,
+        placement.boundaries,
         staging,
     )

@@ -9,6 +9,7 @@ from mpibench.results.run import Run
 from mpibench.wording import count
 
 SHORT_SECONDS, SHORT_STEPS = 1.0, 10
+_THROTTLED = 0.1  # of the samples
 
 
 def checksum(weights: Iterable[np.ndarray]) -> str:
@@ -43,6 +44,11 @@ def check_run(run: Run) -> dict[str, str]:
         flags["shared_gpus"] = f"{len(gpus)} ranks shared {len(set(gpus))} GPUs"
     if len(processors := set(run.ranks.processor)) > 1:
         flags["mixed_hardware"] = f"the ranks ran on different processors: {', '.join(sorted(processors))}"
+    if len(slowed := np.flatnonzero(run.ranks.gpu_throttled > _THROTTLED)):
+        flags["throttled_gpus"] = (
+            f"{count(len(slowed), 'GPU')} ran throttled, first that of rank {slowed[0]} on "
+            f"{run.ranks.host[slowed[0]]} ({run.ranks.gpu_throttle_reasons[slowed[0]]})"
+        )
     if run.exchange.get("staged_through_host") and run.world_size > 1:
         flags["staged_through_host"] = "gradients went through host memory, which hides the GPUs' own links"
     return flags

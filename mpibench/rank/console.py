@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mpibench.backends import Setup
 from mpibench.launching import detect_launch
 from mpibench.progress import Progress
@@ -100,6 +102,15 @@ def summarise(run: Run, path: Path) -> None:
         f"{number(run.seconds('process'))} s whole process",
         "loss": f"{run.steps.loss[0]:.4f} at first, {run.steps.loss[-1]:.4f} at last",
     }
+    if np.isfinite(run.ranks.gpu_utilisation).all():
+        ranks = run.ranks
+        lines["gpus"] = (
+            f"{ranks.gpu_utilisation.mean():.0%} busy at {number(ranks.gpu_clock_hertz.mean() / 1e6)} MHz "
+            f"and {number(ranks.gpu_power_watts.mean())} W; "
+            f"at most {number(ranks.peak_device_bytes.max() / 1e9)} GB"
+        )
+    if link := run.topology.get("link"):
+        lines["link"] = f"{link}; {run.exchange.get('transport', 'unknown transport')}"
     if len(run.epochs.metric):
         lines["quality"] = quality(run.metric, run.epochs.metric[-1], run.settings.get("dataset", ""))
     _print(**lines)

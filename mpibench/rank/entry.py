@@ -1,5 +1,6 @@
 """The edge of a rank's process: what must precede MPI, and how every kind of error ends the job."""
 
+import importlib
 import os
 import sys
 import time
@@ -9,23 +10,23 @@ from contextlib import suppress
 
 from mpibench import errors
 from mpibench.launching import Launch, detect_launch
+from mpibench.rank.nccl_log import close_log
 from mpibench.rank.world import Shared, World, join_world, started_world
 from mpibench.settings import Settings
 
 
-def run_rank(settings: Settings, argv: Sequence[str]) -> int:
+def run_rank(settings: Settings, command: Sequence[str], program: str, *arguments: object) -> int:
+    """`program` is a module with `run(settings, preparation, world, *arguments)`."""
     from mpibench.rank.preparation import prepare
 
     launch = detect_launch(os.environ)
     try:
-        preparation = prepare(settings, argv)
+        preparation = prepare(settings, command)
         world = join_world(launch)
     except errors.BadInput as error:
         return refuse(error)
     try:
-        from mpibench.rank.program import run
-
-        return run(settings, preparation, world)
+        return int(importlib.import_module(program).run(settings, preparation, world, *arguments))
     except Shared as shared:
         if world.rank == 0:
             errors.show(shared.error)
@@ -65,6 +66,7 @@ def _abort(world: World, error: errors.MpibenchError, quiet: bool = False) -> in
         where = f"rank {world.rank} on {world.host}: " if world.size > 1 else ""
         errors.show(type(error)(f"{where}{error}"))
     if world.size > 1:
+        close_log()
         sys.stdout.flush()
         world.comm.Abort(error.exit_code)
     return error.exit_code

@@ -1,9 +1,11 @@
 """How the ranks reach each other: the interface handed to an exchange, and the record of what was used."""
 
 from dataclasses import dataclass
+from operator import or_
 from typing import Any
 
 from mpibench.hardware.network import Interface, choose_interfaces, interfaces_in_use, local_interfaces
+from mpibench.rank.nccl_log import logged_transports, start_log
 from mpibench.rank.world import World
 
 
@@ -13,8 +15,8 @@ class Link:
     interface: Interface | None  # None where MPI alone carries the gradients, and chooses for itself
     other_nodes: set[str]  # their addresses
 
-    def describe(self, library: str | None) -> dict[str, Any]:
-        """Call after training, while connections are open. `library` is the one that carried gradients."""
+    def describe(self, library: str | None, world: World) -> dict[str, Any]:
+        """Collective. Call it while connections are open. `library` is the one that carried gradients."""
         if library is None:
             return {"transport": "none"}
         used = [self.interface] if self.interface else []
@@ -23,8 +25,13 @@ class Link:
             transport = "mpi over tcp" if used else "mpi over a native fabric"
         elif library == "mpi":
             used, transport = [], "mpi within a node"
+        elif library == "nccl":
+            own = logged_transports()
+            transport = " over ".join(
+                filter(None, ["nccl", ", ".join(sorted(world.comm.allreduce(own, or_)))])
+            )
         else:
-            transport = library if library == "nccl" else f"{library} over tcp"
+            transport = f"{library} over tcp"
         speeds = [each.bits_per_second or 0 for each in used]
         return {
             "transport": transport,
@@ -33,7 +40,7 @@ class Link:
         }
 
 
-def find_link(world: World, asked: str | None, needs_sockets: bool) -> Link:
+def find_link(world: World, asked: str | None, needs_sockets: bool, on_gpu: bool) -> Link:
     leaders = world.comm.allgather(local_interfaces() if world.node.rank == 0 else None)
     leader = world.node.bcast(world.rank)
     nodes = {rank: interfaces for rank, interfaces in enumerate(leaders) if interfaces is not None}
@@ -42,4 +49,7 @@ def find_link(world: World, asked: str | None, needs_sockets: bool) -> Link:
         if asked or needs_sockets:
             interface = dict(zip(nodes, choose_interfaces(list(nodes.values()), asked), strict=True))[leader]
     everywhere = {each.address for interfaces in nodes.values() for each in interfaces}
-    return Link(len(nodes), interface, everywhere - {each.address for each in nodes[leader]})
+    others = everywhere - {each.address for each in nodes[leader]}
+    if on_gpu and world.size > 1:
+        start_log()
+    return Link(len(nodes), interface, others)

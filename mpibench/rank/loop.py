@@ -3,11 +3,10 @@
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from mpibench.backends import Trainer
 from mpibench.rank.plan import Plan
-from mpibench.workload.tasks import Batch
 
 
 @dataclass(frozen=True)
@@ -23,25 +22,34 @@ class Observer(Protocol):
     def evaluated(self, evaluation: Evaluation) -> None: ...
 
 
+class Meter(Protocol):
+    def start(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+
 def train(
     plan: Plan,
     trainer: Trainer,
-    batches: Iterable[list[Batch]],
+    batches: Iterable[list[Any]],
     evaluate: Callable[[], float],
     barrier: Callable[[], None],
     observer: Observer,
+    meter: Meter,
     before_epoch: Callable[[], None] = lambda: None,
     clock: Callable[[], float] = time.perf_counter,
 ) -> list[Evaluation]:
     stopwatch, evaluations = trainer.stopwatch, []
 
-    def start_together() -> None:
+    def start_together(done: int) -> None:
         stopwatch.settle()
         barrier()
+        if plan.warmup_steps <= done < plan.total_steps:
+            meter.start()
         stopwatch.restart()
 
     before_epoch()
-    start_together()
+    start_together(0)
     for step, batch in enumerate(batches):
         trainer.step(batch, plan.learning_rate(step))
         done = step + 1
@@ -49,13 +57,15 @@ def train(
 
         if done % plan.steps_per_epoch == 0:
             stopwatch.settle()
+            meter.stop()
             began = clock()
             evaluations.append(Evaluation(evaluate(), done, clock() - began))
             observer.evaluated(evaluations[-1])
             if done < plan.total_steps:
                 before_epoch()
-            start_together()
+            start_together(done)
         elif done == plan.warmup_steps:
-            start_together()  # opens the measured window
+            start_together(done)  # opens the measured window
     stopwatch.settle()
+    meter.stop()
     return evaluations

@@ -8,8 +8,25 @@ from mpibench.errors import BadInput
 from mpibench.hardware.binding import BINDINGS, boundaries, first_sockets
 from mpibench.hardware.cores import CoreShare, read_cores, share_cores
 from mpibench.hardware.gpus import Gpu, assign_gpus
+from mpibench.rank.wiring import node_topology
 from mpibench.rank.world import World
 from mpibench.settings import Settings
+from mpibench.topology import placing
+from mpibench.topology.node import Topology
+
+_NO_GPU = (
+    "no GPU is visible. Ask the scheduler for one per rank (--gpus-per-task=1), check "
+    "CUDA_VISIBLE_DEVICES and `nvidia-smi`, or pass --device cpu."
+)
+
+
+@dataclass(frozen=True)
+class Placement:
+    cores: CoreShare
+    boundaries: dict[str, Any]  # within the CPUs that the node's ranks were granted
+    topology: Topology
+    gpu: Gpu | None  # where the cores had to follow it; otherwise it is chosen later
+    flags: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -18,40 +35,49 @@ class Device:
     warning: str | None = None
 
 
-def claim_cores(settings: Settings, has_gpus: bool, world: World) -> tuple[CoreShare, dict[str, Any]]:
-    """Also returns the boundaries within the CPUs that the node's ranks were granted."""
-    masks = world.node.allgather(frozenset(os.sched_getaffinity(0)))
+def place(settings: Settings, gpus: tuple[Gpu, ...], world: World) -> Placement:
+    rank, ranks = world.node.rank, world.node.size
+    masks, node_gpus = zip(*world.node.allgather((frozenset(os.sched_getaffinity(0)), gpus)), strict=True)
+    topology = node_topology(world, any(node_gpus), settings.topology)
     granted = read_cores(set().union(*masks))
     from_user = os.environ.get("OMP_NUM_THREADS", "")
     threads = settings.threads or (int(from_user) if from_user.isdecimal() else None)
-    if settings.bind in ("fill", "spread"):
-        with world.together():
+    gpu, share, flags = None, None, {}
+    with world.together():
+        if settings.insists_on_gpus and not gpus:
+            raise BadInput(_NO_GPU)
+        if gpus and (settings.link or settings.bind == "gpu"):
+            if settings.link:
+                position = placing.positions_for(settings.link, settings.gpus, ranks, topology)[rank]
+                gpu = placing.gpu_at(position, gpus, topology)
+            else:
+                gpu = assign_gpus(node_gpus, settings.gpus)[rank]
+            share = placing.cores_beside(placing.position_of(gpu, gpus, topology), topology, granted, threads)
+            flags = {} if share else placing.far_from_gpu(world.host)
+        elif settings.link:
+            share = placing.cores_for(settings.link, granted, rank, ranks, threads)
+        elif settings.bind in BINDINGS:
             granted = first_sockets(granted, settings.sockets)
-        share = BINDINGS[settings.bind](granted, world.node.rank, world.node.size, threads)
-    else:
-        bind = settings.bind == "auto" and settings.tuning == "tuned" and not has_gpus
-        share = share_cores(masks, world.node.rank, granted, threads, bind)
+            share = BINDINGS[settings.bind](granted, rank, ranks, threads)
+    bind = settings.bind == "auto" and settings.tuning == "tuned" and not gpus
+    share = share or share_cores(masks, rank, granted, threads, bind)
     share.claim()
-    return share, boundaries(granted)
+    return Placement(share, boundaries(granted), topology, gpu, flags | share.flags(world.host))
 
 
 def choose_device(
-    settings: Settings, gpus: tuple[Gpu, ...], framework_has_cuda: bool, world: World
+    settings: Settings, gpus: tuple[Gpu, ...], placement: Placement, framework_has_cuda: bool, world: World
 ) -> Device:
     node_gpus = world.node.allgather(gpus)
     ranks_with_gpus = world.comm.allreduce(int(bool(gpus)))
-    insisted = settings.device == "cuda" or settings.gpus is not None
     with world.together():
-        if not ranks_with_gpus and not insisted:
+        if not ranks_with_gpus:
             return Device(None)
         if not gpus:
-            raise BadInput(
-                "no GPU is visible. Ask the scheduler for one per rank (--gpus-per-task=1), check "
-                "CUDA_VISIBLE_DEVICES and `nvidia-smi`, or pass --device cpu."
-            )
+            raise BadInput(_NO_GPU)
         if not framework_has_cuda:
             cause = f"a GPU is visible, but this {settings.framework} cannot use it"
-            if insisted:
+            if settings.insists_on_gpus or placement.gpu:
                 raise BadInput(f"{cause}. Install a CUDA build that the driver supports.")
             return Device(None, f"{cause}, so the run is on CPUs; `--device cpu` would tune for them")
-        return Device(assign_gpus(node_gpus, settings.gpus)[world.node.rank])
+        return Device(placement.gpu or assign_gpus(node_gpus, settings.gpus)[world.node.rank])

@@ -19,7 +19,7 @@ class Preparation:
     tuning: Mapping[str, str]
 
 
-def prepare(settings: Settings, argv: Sequence[str]) -> Preparation:
+def prepare(settings: Settings, command: Sequence[str]) -> Preparation:
     environment = relevant_environment(os.environ)
     gpus = () if settings.device == "cpu" else visible_gpus()
     tuning = tune_for_cpu() if settings.tuning == "tuned" and not gpus else {}
@@ -27,4 +27,4 @@ def prepare(settings: Settings, argv: Sequence[str]) -> Preparation:
     os.environ.setdefault("OMPI_MCA_osc", "sm")
     if settings.interface:
         pin_interface(settings.interface)
-    return Preparation(["python", "-m", "mpibench.train", *argv], environment, gpus, tuning)
+    return Preparation(command, environment, gpus, tuning)

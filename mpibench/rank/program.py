@@ -12,9 +12,10 @@ from mpibench.rank import console, loop, provenance
 from mpibench.rank.assembly import Assembly, assemble
 from mpibench.rank.checks import checksum
 from mpibench.rank.description import describe_run
+from mpibench.rank.meters import Meters
 from mpibench.rank.page_cache import PageCache
 from mpibench.rank.preparation import Preparation
-from mpibench.rank.record import describe_rank, gather_run, publish
+from mpibench.rank.record import gather_run, publish
 from mpibench.rank.world import World
 from mpibench.settings import Settings
 
@@ -30,7 +31,7 @@ def run(settings: Settings, preparation: Preparation, world: World) -> int:
         trainer.rehearse(job.feed.held_out_batch((0, np.zeros(2, int))))
     trainer.connect()
     cache = PageCache(settings.page_cache, job.feed.dataset, world)
-    rank = describe_rank(world, setup.gpu, setup.threads)
+    meters, rank = Meters(world, setup.gpu), dict(job.wiring.row)
     ranks = world.comm.gather(rank)
 
     with ExitStack() as stack, job.blaming_model():
@@ -47,9 +48,13 @@ def run(settings: Settings, preparation: Preparation, world: World) -> int:
         if settings.jobs:  # they start together, and then never wait for each other
             barrier()
             barrier = world.alone.Barrier
-        batches, evaluate = job.feed.training(plan.total_steps), partial(_evaluate, job, trainer)
-        evaluations = loop.train(plan, trainer, batches, evaluate, barrier, observer, cache.before_epoch)
+        batches = job.feed.training(plan.total_steps, trainer.upload)
+        evaluate = partial(_evaluate, job, trainer)
+        evaluations = loop.train(
+            plan, trainer, batches, evaluate, barrier, observer, meters, cache.before_epoch
+        )
 
+    rank |= meters.columns()
     rank["weights_checksum"] = checksum(trainer.weights())
     rank["peak_device_bytes"] = float(trainer.peak_device_bytes() or math.nan)
     result = gather_run(
@@ -60,6 +65,8 @@ def run(settings: Settings, preparation: Preparation, world: World) -> int:
         learning_rates=[plan.learning_rate(step) for step in range(plan.total_steps)],
         evaluations=evaluations,
         flags=job.flags | cache.flags,
+        exchange=job.link.describe(trainer.library, world) | trainer.facts,
+        topology=job.wiring.topology,
         **(describe_run(job, preparation, trainer) if world.rank == 0 else {}),
     )
     with world.together():

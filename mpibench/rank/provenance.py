@@ -1,5 +1,6 @@
 """What a reader needs in order to repeat a run: software, job, environment and hardware."""
 
+import datetime
 import importlib.metadata
 import os
 import platform
@@ -14,6 +15,7 @@ import psutil
 
 from mpibench import __version__
 from mpibench.hardware.cores import read_cores
+from mpibench.hardware.nvml import driver_version
 from mpibench.rank.world import mpi_library
 from mpibench.results.run import RECORD_VARIABLE
 from mpibench.slurm import ask_slurm
@@ -56,11 +58,13 @@ def scheduler_job(environment: Mapping[str, str]) -> dict[str, Any]:
     return job
 
 
-def software_versions(*packages: str) -> dict[str, str]:
+def software_versions(*packages: str, on_gpu: bool = False) -> dict[str, str]:
     versions = {"mpibench": __version__, "python": platform.python_version(), "mpi": mpi_library()}
     for package in ("mpi4py", "numpy", "h5py", *packages):
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
+    if on_gpu and (driver := driver_version()):
+        versions["driver"] = driver
     return versions | {"system": platform.platform()}
 
 
@@ -86,6 +90,11 @@ def file_system(path: Path) -> str | None:
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
     # Of two mounts on one folder the later one is on top, as NFS is on its automounter.
     return str(max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype) if mounts else None
+
+
+def started() -> str:
+    began = datetime.datetime.now(datetime.UTC) - datetime.timedelta(seconds=process_seconds())
+    return began.isoformat(timespec="seconds")
 
 
 def process_seconds() -> float:

@@ -1,7 +1,6 @@
 """Gathers every rank's measurements into a Run on rank 0, which saves it."""
 
 import dataclasses
-import datetime
 import os
 import resource
 from collections.abc import Mapping, Sequence
@@ -10,8 +9,6 @@ from typing import Any
 import numpy as np
 
 from mpibench.errors import MpibenchError
-from mpibench.hardware.cores import format_cpu_list
-from mpibench.hardware.gpus import Gpu
 from mpibench.rank import console, provenance
 from mpibench.rank.checks import check_run
 from mpibench.rank.loop import Evaluation
@@ -20,18 +17,6 @@ from mpibench.rank.world import World
 from mpibench.results.destination import Destination
 from mpibench.results.hdf5 import encode
 from mpibench.results.run import INVALIDATING, Epochs, Ranks, Run, Steps
-
-
-def describe_rank(world: World, gpu: Gpu | None, threads: int) -> dict[str, Any]:
-    """The columns of /ranks that are known before training."""
-    return {
-        "host": world.host,
-        "device": f"cuda:{gpu.index}" if gpu else "cpu",
-        "processor": gpu.name if gpu else provenance.processor_name(),
-        "gpu_uuid": gpu.uuid if gpu else "",
-        "cpus": format_cpu_list(os.sched_getaffinity(0)),
-        "threads": threads,
-    }
 
 
 def gather_run(
@@ -59,18 +44,17 @@ def gather_run(
         loss = tables[:, :, LOSS].mean(axis=0, dtype=np.float64)
     seconds, data, compute, sync, update, _ = np.moveaxis(tables, 2, 0)
     warmup = np.arange(len(table)) < warmup_steps
-    began = datetime.datetime.now(datetime.UTC) - datetime.timedelta(seconds=process_seconds)
     run = Run(
         status="complete",
         world_size=world.size,
-        started=began.isoformat(timespec="seconds"),
+        started=provenance.started(),
         steps=Steps(seconds, data, compute, sync, update, warmup, loss, np.array(learning_rates, float)),
         epochs=Epochs(
             np.array([each.metric for each in evaluations], float),
             np.array([each.end_step for each in evaluations], int),
             np.array([each.seconds for each in evaluations], float),
         ),
-        ranks=Ranks(**{name: np.array([each[name] for each in rows]) for name in row}),
+        ranks=Ranks.from_rows(rows),
         scheduler=provenance.scheduler_job(os.environ),
         flags={},
         **fields,

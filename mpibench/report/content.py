@@ -52,6 +52,16 @@ class Table:
     rows: Sequence[Row]
     notes: Sequence[str] = ()
     on_terminal: bool = True
+    most_shown: int = 200  # to a reader; JSON and exports have every row
+
+    @property
+    def shown_rows(self) -> Sequence[Row]:
+        return self.rows[: self.most_shown]
+
+    @property
+    def shown_notes(self) -> Sequence[str]:
+        hidden = len(self.rows) - len(self.shown_rows)
+        return [*[f"{hidden:,} more rows are in --json and in exports."] * bool(hidden), *self.notes]
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
-from mpibench.errors import BadInput
 from mpibench.report import text
 from mpibench.report.content import Context
+from mpibench.report.files import write_file
 from mpibench.report.studies import run_studies
 from mpibench.results.collection import Collection
 from mpibench.results.run import Clock
@@ -18,7 +18,7 @@ def show_report(collection: Collection, clock: Clock, html: Path | None, as_json
     if html:
         from mpibench.report.page import render_page
 
-        _write(html, render_page(sections, collection.skipped))
+        write_file(html, render_page(sections, collection.skipped))
     if as_json:
         text.print_json(
             text.tables_by_key(sections) | {"skipped": [{"reason": r} for r in collection.skipped]}
@@ -27,11 +27,3 @@ def show_report(collection: Collection, clock: Clock, html: Path | None, as_json
         text.print_sections(sections)
         if html:
             print(f"Wrote {html}")
-
-
-def _write(path: Path, page: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}. Give --html another place.") from None

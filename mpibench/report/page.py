@@ -3,36 +3,17 @@
 import base64
 import io
 import math
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jinja2
-import matplotlib
-import matplotlib.figure
 import numpy as np
 from markupsafe import Markup
-from matplotlib.rcsetup import cycler
 from PIL import Image
 
 from mpibench import __version__
 from mpibench.report.content import Figure, Section
-
-# Okabe and Ito's colour-blind safe palette; markers tell the lines apart in grey print.
-_COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]
-_STYLE: dict[Any, object] = {
-    "axes.prop_cycle": cycler(color=_COLOURS, marker=list("os^Dv>")),
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "grid.color": "#e6e6e6",
-    "font.size": 10,
-    "legend.frameon": False,
-    "text.parse_math": False,  # a $ in a user's name is a dollar
-    "text.usetex": False,
-    "svg.fonttype": "none",
-}
+from mpibench.report.drawing import render
 
 
 def render_page(sections: Sequence[Section], skipped: Sequence[str]) -> str:
@@ -43,13 +24,7 @@ def render_page(sections: Sequence[Section], skipped: Sequence[str]) -> str:
 
 
 def _svg(figure: Figure) -> Markup:
-    output = io.StringIO()
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
-        canvas = matplotlib.figure.Figure(figsize=(9.5, 3.9), layout="constrained")
-        figure.draw(canvas)
-        canvas.savefig(output, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    document = output.getvalue()
+    document = render(figure.draw, "svg").decode()
     return Markup(document[document.index("<svg") :])
 
 

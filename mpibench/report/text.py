@@ -29,31 +29,31 @@ def tables_by_key(sections: Sequence[Section]) -> dict[str, list[Any]]:
 def print_sections(sections: Sequence[Section]) -> None:
     for section in sections:
         for table in section.tables:
-            if table.on_terminal and table.rows:
+            if table.on_terminal and table.shown_rows:
                 print_table(table)
         for finding in section.findings:
-            _console().print(_harmless(finding), soft_wrap=True)
+            console().print(harmless(finding), soft_wrap=True)
 
 
 def print_table(table: Table) -> None:
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in table.columns:
         grid.add_column(column.heading, justify="right" if column.numeric else "left", overflow="fold")
-    for row in table.rows:
-        grid.add_row(*(_harmless(column.cell(row)) for column in table.columns))
-    console = _console()
-    console.print(_harmless(table.title), style="bold", soft_wrap=True)
-    console.print(grid)
-    for note in table.notes:
-        console.print(_harmless(note), style="dim", soft_wrap=True)
-    console.print()
+    for row in table.shown_rows:
+        grid.add_row(*(harmless(column.cell(row)) for column in table.columns))
+    terminal = console()
+    terminal.print(harmless(table.title), style="bold", soft_wrap=True)
+    terminal.print(grid)
+    for note in table.shown_notes:
+        terminal.print(harmless(note), style="dim", soft_wrap=True)
+    terminal.print()
 
 
-def _console() -> rich.console.Console:
+def console() -> rich.console.Console:
     width = None if sys.stdout.isatty() else 500  # a log has no margin
     return rich.console.Console(markup=False, highlight=False, emoji=False, width=width)
 
 
-def _harmless(text: str) -> str:
+def harmless(text: str) -> str:
     """Names come from files, and must not steer the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", "\ufffd", text)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mpibench.errors import BadInput
+from mpibench.results.comm import CommRun
 from mpibench.results.destination import SUFFIXES
 from mpibench.results.failure import Failure, read_failure
-from mpibench.results.hdf5 import read_run
+from mpibench.results.hdf5 import read_result
 from mpibench.results.run import Run
 
 
@@ -16,18 +17,26 @@ class Collection:
     runs: Sequence[Run]
     failures: Sequence[Failure] = ()  # a sweep's launches that left no result
     skipped: Sequence[str] = ()  # why files in a folder could not be read
+    comms: Sequence[CommRun] = ()
+
+    @classmethod
+    def of(
+        cls, results: Sequence[Run | CommRun], failures: Sequence[Failure], skipped: Sequence[str] = ()
+    ) -> "Collection":
+        runs = [each for each in results if isinstance(each, Run)]
+        return cls(runs, failures, skipped, [each for each in results if isinstance(each, CommRun)])
 
 
 def collect(paths: Sequence[Path]) -> Collection:
     """A file that was named, rather than found in a folder, must be readable."""
-    runs: dict[object, Run] = {}
+    runs: dict[object, Run | CommRun] = {}
     skipped = []
     for path in paths:
         if not path.exists():
             raise BadInput(f"{path} does not exist. Give result files, or folders that hold them.")
         for file in _results_below(path) if path.is_dir() else [path]:
             try:
-                run = read_run(file)
+                run = read_result(file)
             except BadInput as error:
                 if file == path:
                     raise
@@ -40,7 +49,7 @@ def collect(paths: Sequence[Path]) -> Collection:
     if not runs and not failures:
         where = ", ".join(map(str, paths))
         raise BadInput("\n".join([f"no results in {where}. `python -m mpibench.train` makes one.", *skipped]))
-    return Collection(list(runs.values()), failures, skipped)
+    return Collection.of(list(runs.values()), failures, skipped)
 
 
 def _results_below(folder: Path) -> list[Path]:

@@ -1,7 +1,8 @@
 """One launch, as it is stored. docs/results.md describes each field."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,45 +11,81 @@ import numpy as np
 Clock = Literal["steady", "process"]
 Tree = Mapping[str, Any]  # numbers, text, lists of them, and further trees
 
+PHASES = ("data", "compute", "sync", "update")
 RECORD_VARIABLE = "MPIBENCH_RECORD"  # names further variables to record, which then tell runs apart
 
 # These keep a run off the curves. Every other flag is a warning.
 INVALIDATING = ("diverged_replicas", "non_finite_loss")
 
 
+def column(units: str, unknown: Any = math.nan) -> Any:
+    return field(metadata={"units": units, "unknown": "" if units == "text" else unknown})
+
+
 @dataclass(frozen=True)
 class Steps:
-    seconds: np.ndarray = field(metadata={"units": "s"})  # [ranks, steps], as are the four phases
-    data: np.ndarray = field(metadata={"units": "s"})
-    compute: np.ndarray = field(metadata={"units": "s"})
-    sync: np.ndarray = field(metadata={"units": "s"})
-    update: np.ndarray = field(metadata={"units": "s"})
-    warmup: np.ndarray = field(metadata={"units": "boolean"})  # [steps], as are the rest
-    loss: np.ndarray = field(metadata={"units": "1"})
-    learning_rate: np.ndarray = field(metadata={"units": "1"})
+    seconds: np.ndarray = column("s")  # [ranks, steps], as are the four phases
+    data: np.ndarray = column("s")
+    compute: np.ndarray = column("s")
+    sync: np.ndarray = column("s")
+    update: np.ndarray = column("s")
+    warmup: np.ndarray = column("boolean")  # [steps], as are the rest
+    loss: np.ndarray = column("1")
+    learning_rate: np.ndarray = column("1")
+
+    @classmethod
+    def none(cls, ranks: int) -> "Steps":
+        table, row = np.empty((ranks, 0), np.float32), np.empty(0)
+        return cls(table, table, table, table, table, row.astype(bool), row, row)
 
 
 @dataclass(frozen=True)
 class Epochs:
-    metric: np.ndarray = field(metadata={"units": "1"})
-    end_step: np.ndarray = field(metadata={"units": "steps"})
-    evaluation_seconds: np.ndarray = field(metadata={"units": "s"})
+    metric: np.ndarray = column("1")
+    end_step: np.ndarray = column("steps")
+    evaluation_seconds: np.ndarray = column("s")
+
+    @classmethod
+    def none(cls) -> "Epochs":
+        return cls(np.empty(0), np.empty(0, int), np.empty(0))
 
 
 @dataclass(frozen=True)
 class Ranks:
-    host: np.ndarray = field(metadata={"units": "text"})
-    device: np.ndarray = field(metadata={"units": "text"})
-    processor: np.ndarray = field(metadata={"units": "text"})
-    gpu_uuid: np.ndarray = field(metadata={"units": "text"})
-    cpus: np.ndarray = field(metadata={"units": "text"})
-    threads: np.ndarray = field(metadata={"units": "threads"})
-    weights_checksum: np.ndarray = field(metadata={"units": "text"})
-    startup_seconds: np.ndarray = field(metadata={"units": "s"})
-    load_seconds: np.ndarray = field(metadata={"units": "s"})
-    process_seconds: np.ndarray = field(metadata={"units": "s"})
-    peak_memory_bytes: np.ndarray = field(metadata={"units": "bytes"})
-    peak_device_bytes: np.ndarray = field(metadata={"units": "bytes"})
+    host: np.ndarray = column("text")
+    device: np.ndarray = column("text")
+    processor: np.ndarray = column("text")
+    gpu_uuid: np.ndarray = column("text")
+    gpu_number: np.ndarray = column("1", -1)
+    cpus: np.ndarray = column("text")
+    threads: np.ndarray = column("threads", 1)
+    links: np.ndarray = column("text")
+    weights_checksum: np.ndarray = column("text")
+    startup_seconds: np.ndarray = column("s")
+    load_seconds: np.ndarray = column("s")
+    process_seconds: np.ndarray = column("s")
+    peak_memory_bytes: np.ndarray = column("bytes")
+    peak_device_bytes: np.ndarray = column("bytes")
+    cpu_seconds: np.ndarray = column("s")  # this and the rest cover the measured window
+    involuntary_switches: np.ndarray = column("1")
+    cpus_busy_seconds: np.ndarray = column("s")
+    sibling_busy_seconds: np.ndarray = column("s")
+    gpu_utilisation: np.ndarray = column("1")
+    gpu_clock_hertz: np.ndarray = column("Hz")
+    gpu_power_watts: np.ndarray = column("W")
+    gpu_energy_joules: np.ndarray = column("J")
+    gpu_throttled: np.ndarray = column("1")
+    gpu_throttle_reasons: np.ndarray = column("text")
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[Mapping[str, Any]]) -> "Ranks":
+        """What a row lacks is unknown."""
+        return cls(*(np.array([r.get(c.name, c.metadata["unknown"]) for r in rows]) for c in fields(cls)))
+
+    @classmethod
+    def from_columns(cls, size: int, columns: Mapping[str, Any]) -> "Ranks":
+        """A column may be one value for all ranks, or be missing."""
+        return cls(*(np.broadcast_to(columns.get(c.name, c.metadata["unknown"]), size) for c in fields(cls)))
 
 
 @dataclass(frozen=True)
@@ -80,6 +117,7 @@ class Run:
     scheduler: Tree
     environment: Tree
     flags: Mapping[str, str]  # name: explanation
+    topology: Tree = field(default_factory=dict)
 
     samples: np.ndarray | None = None  # a generator's images, as bytes
     path: Path | None = None  # set when it is read
@@ -138,7 +176,7 @@ class Run:
         """The mean over ranks and measured steps."""
         return {
             phase: float(self._measured_totals(getattr(self.steps, phase)).mean()) / self.measured_steps
-            for phase in ("data", "compute", "sync", "update")
+            for phase in PHASES
         }
 
     def _measured_totals(self, values: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mpibench.errors import MpibenchError
-from mpibench.results.hdf5 import read_run
+from mpibench.results.hdf5 import read_result
 from mpibench.slurm import ask_slurm
 from mpibench.sweep.direct import GRACE_SECONDS
 from mpibench.sweep.jobs import Job, pack_jobs
@@ -102,7 +102,9 @@ class Batch:
 
     def _account(self, launch: Launch, held: list[Launch], tally: Tally, job_ended: bool) -> bool:
         if is_finished(launch):
-            tally.ended(launch, read_run(launch.result).seconds("process"), len(self._open))
+            tally.ended(
+                launch, float(read_result(launch.result).ranks.process_seconds.max()), len(self._open)
+            )
         elif _exit_code(launch) or job_ended:  # after exit 0, a network file system may show the result late
             cut_short = _exit_code(launch) is None and not _overran_alone(launch, held)
             tally.ended(launch, record_failure(launch, _exit_code(launch), cut_short), len(self._open))

@@ -8,7 +8,7 @@ from mpibench.errors import BadInput, unknown
 from mpibench.settings import EXCHANGES
 from mpibench.sweep.experiment import Experiment
 from mpibench.sweep.keys import Values, checked
-from mpibench.sweep.user_files import read_text
+from mpibench.user_files import read_text
 
 _NETWORKS = {
     "fcn5": ("fcn5", "mnist"),

@@ -12,7 +12,7 @@ from mpibench.errors import BadInput
 from mpibench.results.run import Clock
 from mpibench.settings import Count
 from mpibench.sweep.keys import Values, axis, checked, flattened
-from mpibench.sweep.user_files import check_keys, converted, read_toml
+from mpibench.user_files import check_keys, converted, read_toml
 
 MOST_POINTS = 10_000
 MOST_REPEATS = 100

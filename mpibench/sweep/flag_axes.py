@@ -11,12 +11,15 @@ from mpibench.flags import flag, kind_of, parse_value
 from mpibench.sweep.keys import ENV, KEYS, TRAIN_KEYS, checked
 
 # A comma belongs to these values, so only repeating the flag makes an axis of them.
-_WHOLE = ("command", "env", "gpus", "size", "data_dir", "stage_to", "hardware")
+_WHOLE = ("command", "env", "gpus", "size", "data_dir", "stage_to", "hardware", "topology")
 _HELP = {
     "ranks": ("N,...", "processes in all"),
     "nodes": ("N,...", "default: as few as hold the ranks"),
     "ranks_per_node": ("N,...", "default: as many as fit"),
     "target": ("NAME,...", "hardware from the site profile"),
+    "link": ("CLASS,...", "PIX, SOC, NV, ..., same-socket, cross-socket, cross-node, or all"),
+    "link_sets": ("N", "the most sets of GPUs for each link (default: 4)"),
+    "comm": ("sizes|pairs", "run `mpibench comm` instead of training"),
     "command": ("LINE", "time this shell line instead of training"),
     "env": ("NAME=VALUE", "an environment variable for the ranks"),
 }

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import msgspec.inspect
@@ -11,7 +11,8 @@ import msgspec.inspect
 from mpibench.errors import BadInput, unknown
 from mpibench.flags import kind_of
 from mpibench.settings import Count, Settings
-from mpibench.sweep.user_files import check_keys, converted
+from mpibench.topology.links import parse_link
+from mpibench.user_files import check_keys, converted
 
 Values = Mapping[str, Any]
 
@@ -20,11 +21,14 @@ LAUNCH_KEYS: dict[str, Any] = {
     "nodes": Count,
     "ranks_per_node": Count,
     "target": str,
+    "link_sets": Count,
+    "comm": Literal["sizes", "pairs"],
     "command": Annotated[str, msgspec.Meta(min_length=1)]
     | Annotated[tuple[str, ...], msgspec.Meta(min_length=1)],
 }
 TRAIN_KEYS = {field.name: field.type for field in msgspec.structs.fields(Settings) if field.name != "output"}
 KEYS = [*LAUNCH_KEYS, *TRAIN_KEYS, "env"]
+ALL_LINKS = "all"
 ENV = "env."  # each variable is a key of its own, so that it can be an axis
 
 
@@ -51,6 +55,11 @@ def checked(key: str, value: Any, where: str) -> Any:
     elif isinstance(value, list) and key not in ("gpus", "command"):
         raise BadInput(f"{where} takes one value here, not a list. Lists of values belong under [sweep].")
     value = converted(value, (LAUNCH_KEYS | TRAIN_KEYS)[key], where)
+    if key == "link":
+        try:
+            return ALL_LINKS if value.strip().lower() == ALL_LINKS else parse_link(value)
+        except BadInput as error:
+            raise BadInput(f"{where}: {error}") from None
     if key == "size" and not all(map(math.isfinite, value.values())):
         raise BadInput(f"{where} must hold finite numbers.")
     return value
@@ -64,12 +73,3 @@ def axis(key: str, values: Any, where: str) -> list[Any]:
     if not values:
         raise BadInput(f"{where}: {key} is empty. Give it a value, or remove it.")
     return [checked(key, value, where) for value in values]
-
-
-def shown(value: Any) -> str:
-    """A value as a flag takes it."""
-    if isinstance(value, dict):
-        return ",".join(f"{name}={number}" for name, number in value.items())
-    if isinstance(value, tuple):
-        return ("," if all(isinstance(each, int) for each in value) else " ").join(map(str, value))
-    return str(value)

@@ -14,10 +14,9 @@ from pathlib import Path
 import msgspec
 
 from mpibench.bundled import locate
-from mpibench.flags import flag
+from mpibench.flags import flag, shown
 from mpibench.results.run import RECORD_VARIABLE
 from mpibench.sweep import launchers
-from mpibench.sweep.keys import shown
 from mpibench.sweep.machine import in_allocation
 from mpibench.sweep.planning import label, varying
 from mpibench.sweep.point import Point
@@ -56,11 +55,10 @@ class Launch:
         # `env` sets the variables inside the wrapper and on every node, whatever the launcher passes on.
         recorded = point.environment | {RECORD_VARIABLE: ",".join(sorted(point.environment))}
         variables = ["env", *(f"{k}={v}" for k, v in recorded.items())] if point.environment else []
-        program = [
-            target.python or sys.executable,
-            "-m",
-            "mpibench.command" if point.command else "mpibench.train",
-        ]
+        module = ["mpibench.command" if point.command else "mpibench.train"]
+        if comm := point.values.get("comm"):
+            module = ["mpibench", "comm", *["--pairwise=auto"] * (comm == "pairs")]
+        program = [target.python or sys.executable, "-m", *module]
         # As --flag=value, since a value may begin with a dash, and mpirun takes a lone colon for its own.
         flags = [
             flag(key) if value is True else f"{flag(key)}={shown(value)}"
@@ -117,7 +115,7 @@ def _stem(point: Point, launcher: Launcher) -> str:
             point.picks_cores and launcher != "mpirun",
         ),
         "environment": point.environment,
-        "command": point.command,
+        "command": point.command or point.values.get("comm"),
         "files": _own_files_digest(point),
         "data": "data_dir" in point.flags and str(Path(point.flags["data_dir"]).expanduser().absolute()),
         "target": target,

@@ -13,7 +13,8 @@ from mpibench.hardware.cores import read_cores
 from mpibench.hardware.gpus import visible_gpus
 from mpibench.slurm import ask_slurm
 from mpibench.sweep.site import Launcher, Target
-from mpibench.sweep.user_files import read_text
+from mpibench.topology.listing import read_topology
+from mpibench.user_files import read_text
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Machine:
     cpus: int | None = None  # with hyperthreads
     gpus: int | None = None
     hosts: tuple[str, ...] = ()  # for mpirun; empty inside a Slurm job, which mpirun reads by itself
+    sockets: int | None = None
 
     @property
     def is_this_one(self) -> bool:
@@ -52,15 +54,17 @@ def describe_machine(launcher: Launcher, target: Target) -> Machine:
     if target.cores_per_node:
         cpus = machine.cpus if machine.cores == target.cores_per_node else None
         machine = dataclasses.replace(machine, cores=target.cores_per_node, cpus=cpus)
-    return (
-        machine if target.gpus_per_node is None else dataclasses.replace(machine, gpus=target.gpus_per_node)
-    )
+    gpus = target.gpus_per_node
+    if gpus is None and target.topology and (machine.gpus is None or machine.is_this_one):
+        gpus = len(read_topology(Path(target.topology).expanduser()).gpus)
+    return machine if gpus is None else dataclasses.replace(machine, gpus=gpus)
 
 
 def _this_machine() -> Machine:
     cpus = os.sched_getaffinity(0)
-    cores = len(set(read_cores(cpus).values()))
-    return Machine("this machine", 1, cores, len(cpus), len(visible_gpus()), ("localhost",))
+    cores = set(read_cores(cpus).values())
+    sockets = len({core.socket for core in cores})
+    return Machine("this machine", 1, len(cores), len(cpus), len(visible_gpus()), ("localhost",), sockets)
 
 
 def _from_hostfile(path: Path) -> Machine:
@@ -116,7 +120,7 @@ def parse_sinfo(name: str, listing: str, target: Target, default_only: bool) -> 
             ","
         )
         if not lacks and (gpus or not target.gpu_type):
-            nodes[host] = (int(sockets) * int(cores), int(cpus), gpus)
+            nodes[host] = (int(sockets) * int(cores), int(cpus), gpus, int(sockets))
     if not nodes:
         wanted = [
             f"{key} = {getattr(target, key)}" for key in ("constraint", "gpu_type") if getattr(target, key)
@@ -124,5 +128,5 @@ def parse_sinfo(name: str, listing: str, target: Target, default_only: bool) -> 
         raise BadInput(
             f"Slurm has no node in {name}{' with ' * bool(wanted)}{', '.join(wanted)}. See `sinfo`."
         )
-    most_cores, most_cpus, most_gpus = map(max, zip(*nodes.values(), strict=True))
-    return Machine(name, len(nodes), most_cores, most_cpus, most_gpus)
+    most_cores, most_cpus, most_gpus, most_sockets = map(max, zip(*nodes.values(), strict=True))
+    return Machine(name, len(nodes), most_cores, most_cpus, most_gpus, sockets=most_sockets)

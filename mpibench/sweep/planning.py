@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from functools import cache
 
 from mpibench.errors import BadInput
+from mpibench.flags import shown
 from mpibench.sweep.experiment import Experiment
-from mpibench.sweep.keys import Values, shown
+from mpibench.sweep.keys import Values
+from mpibench.sweep.link_axis import links_are_of_gpus, placed
 from mpibench.sweep.machine import Machine, describe_machine, in_allocation
 from mpibench.sweep.point import Point, make_point
 from mpibench.sweep.site import Launcher, Site, Target
@@ -21,12 +23,18 @@ class Planner:
 
     def points(self, combinations: Sequence[Values]) -> list[Point]:
         keys = varying(combinations)
-        points = []
+        points: list[Point] = []
+        of_gpus: dict[tuple[Target, Machine], bool] = {}
         for values in combinations:
             try:
                 target = self.site.target(values.get("target"))
                 machine = _machine(self.launcher, target)
-                points.append(make_point(values, target, machine, "threads" in keys, self.oversubscribe))
+                if (target, machine) not in of_gpus:
+                    of_gpus[target, machine] = links_are_of_gpus(combinations, target, machine)
+                points += [
+                    make_point(each, target, machine, "threads" in keys, self.oversubscribe)
+                    for each in placed(values, target, machine, of_gpus[target, machine])
+                ]
             except BadInput as error:
                 raise BadInput(f"{self._where(values, keys)}: {error}") from None
         return points
@@ -57,7 +65,9 @@ class Planner:
         return notes[:3] + [f"Nor do {len(notes) - 3} more points fit this machine."] * (len(notes) > 3)
 
     def _where(self, values: Values, keys: Sequence[str]) -> str:
-        sizes = [key for key in ("ranks", "nodes", "threads", "jobs", "gpus", "device") if key in values]
+        sizes = [
+            key for key in ("ranks", "nodes", "threads", "jobs", "gpus", "device", "link") if key in values
+        ]
         return f"{self.experiment.source}: the point {label(values, keys or sizes)}".rstrip()
 
 

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from mpibench.bundled import bundled_files, locate
+from mpibench.comm.request import Request
 from mpibench.data.catalogue import check_name
 from mpibench.errors import BadInput
 from mpibench.settings import ROUNDING, Settings
 from mpibench.sweep.keys import ENV, TRAIN_KEYS, Values
+from mpibench.sweep.link_axis import topology_of
 from mpibench.sweep.machine import Machine
 from mpibench.sweep.site import Target
 from mpibench.wording import count
@@ -40,7 +42,7 @@ class Point:
 
     @property
     def model(self) -> str:
-        return str(self.flags.get("model", Settings().model))
+        return "comm" if "comm" in self.values else str(self.flags.get("model", Settings().model))
 
     @property
     def environment(self) -> dict[str, str]:
@@ -48,6 +50,8 @@ class Point:
 
     @property
     def gpus_per_node(self) -> int:
+        if self.uses_gpus and "link" in self.flags:  # all of them, or the scheduler would choose
+            return len(topology_of(self.flags.get("topology"), self.machine).gpus)
         if "gpus" in self.flags:
             return int(max(self.flags["gpus"])) + 1
         return (self.ranks_per_node or 1) if self.uses_gpus else 0
@@ -74,6 +78,8 @@ def make_point(
     values: Values, target: Target, machine: Machine, threads_swept: bool, oversubscribe: bool
 ) -> Point:
     flags = {key: value for key, value in values.items() if key in TRAIN_KEYS}
+    if "comm" in values:
+        values, flags = _for_comm(values, machine)
     if "target" in values:
         flags.setdefault("hardware", values["target"])
     if flags.get("device", "auto") == "auto":  # settled here, as the layout depends on it
@@ -109,15 +115,34 @@ def make_point(
     Settings(**flags).check(own_program="command" in values)
     if "command" in values:
         flags.setdefault("model", _program_name(values["command"]))
+    elif "comm" in values:
+        if ranks < 2:
+            raise BadInput(
+                "comm needs two ranks or more. Give ranks, or leave the point out with [[exclude]]."
+            )
     else:
         from_recipe = _check_model(flags)
         batch_size = batch_size or from_recipe
         if batch_size and batch_size % flags.get("accumulate", 1):
             raise BadInput(f"accumulate cannot split a rank's batch of {batch_size} evenly.")
     picks_cores = not uses_gpus and (threads_swept or bool(values.keys() & {"bind", "jobs", "sockets"}))
+    picks_cores |= "link" in values or values.get("bind") == "gpu"
     return Point(
         values, flags, target, machine, ranks, nodes, per_node, cores, uses_gpus, picks_cores, batch_size
     )
+
+
+def _for_comm(values: Values, machine: Machine) -> tuple[Values, dict[str, Any]]:
+    """It shares [run] and [sweep] with training points, and takes the settings that apply to it."""
+    if "command" in values:
+        raise BadInput("a point runs either comm or a command.")
+    flags = {key: value for key, value in values.items() if key in Request.SETTINGS}
+    if values["comm"] == "pairs" and not values.keys() & {"ranks", "ranks_per_node", "gpus"}:
+        # All GPUs of one node, or one rank on each of several.
+        devices = (flags.get("device") != "cpu" and machine.gpus) or min(8, machine.cores or 2)
+        values = {**values, "ranks_per_node": devices if values.get("nodes", 1) == 1 else 1}
+        flags.setdefault("threads", 1)
+    return values, flags
 
 
 def _layout(

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from mpibench.errors import BadInput
+from mpibench.flags import shown
 from mpibench.sweep.experiment import distinct
-from mpibench.sweep.keys import Values, shown
+from mpibench.sweep.keys import Values
 from mpibench.sweep.planning import Planner, varying
 from mpibench.sweep.point import Point
 from mpibench.wording import count
@@ -55,7 +56,7 @@ def quick_points(planner: Planner, data_folder: Path, kept: set[str]) -> tuple[l
 
 
 def _trains(values: Values) -> bool:
-    return "command" not in values
+    return not values.keys() & {"command", "comm"}
 
 
 def _without(values: Values, *keys: str) -> dict[str, Any]:

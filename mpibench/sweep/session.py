@@ -14,7 +14,7 @@ from mpibench.report.output import show_report
 from mpibench.results.collection import Collection
 from mpibench.results.destination import check_folder
 from mpibench.results.failure import Failure, read_failure
-from mpibench.results.hdf5 import read_run
+from mpibench.results.hdf5 import read_result
 from mpibench.results.run import Clock
 from mpibench.settings import EXCHANGES
 from mpibench.sweep.dlbench import read_dlbench
@@ -120,12 +120,12 @@ def _locate(kind: str, folder: str, name: str) -> Path:
 
 def _report(launches: Sequence[Launch], folder: Path, clock: Clock, as_json: bool) -> None:
     """On this experiment's launches alone; the folder may also hold those of its earlier versions."""
-    runs = [read_run(launch.result) for launch in launches if is_finished(launch)]
+    results = [read_result(launch.result) for launch in launches if is_finished(launch)]
     failures = [failure for launch in launches if (failure := read_failure(launch.file(Failure.SUFFIX)))]
     if not as_json:
         print()
-    show_report(Collection(runs, failures), clock, folder / "report.html", as_json)
-    if missing := len(launches) - len(runs):
+    show_report(Collection.of(results, failures), clock, folder / "report.html", as_json)
+    if missing := len(launches) - len(results):
         raise MpibenchError(
             f"no result from {count(missing, 'launch')} of {len(launches)}; their logs are in {folder}."
         )

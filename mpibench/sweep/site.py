@@ -10,7 +10,7 @@ import msgspec
 
 from mpibench.errors import BadInput, unknown
 from mpibench.settings import Count, Index
-from mpibench.sweep.user_files import check_keys, converted, read_toml
+from mpibench.user_files import check_keys, converted, read_toml
 
 Launcher = Literal["srun", "sbatch", "mpirun"]
 Word = Annotated[str, msgspec.Meta(pattern=r'\A[^\x00-\x1f"\\]+\Z')]  # fits on an #SBATCH line
@@ -35,6 +35,7 @@ class Target(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     cores_per_node: Count | None = None
     gpus_per_node: Index | None = None
     cores_per_gpu: Count | None = None
+    topology: str | None = None  # a saved listing of one node
 
     hostfile: str | None = None
     mpi: Literal["openmpi", "mpich"] | None = None
@@ -75,11 +76,17 @@ def read_site(path: Path | None, overrides: Mapping[str, Any]) -> Site:
     max_queued = converted(file.pop("max_queued", None), Count | None, f"{path}: max_queued")
     named = converted(file.pop("targets", {}), dict[str, Any], f"{path}: targets")
     shared, given = _values(file, str(path)), _values(overrides, "the command line")
+
+    def target(values: dict[str, Any]) -> Target:
+        # A profile is used from many folders, so a listing beside it comes first.
+        if path and "topology" in values and (beside := path.parent / values["topology"]).is_file():
+            values = values | {"topology": str(beside.absolute())}
+        return Target(**values | given)
+
     targets = {
-        name: Target(**shared | _values(table, f"{path}, [targets.{name}]") | given)
-        for name, table in named.items()
+        name: target(shared | _values(table, f"{path}, [targets.{name}]")) for name, table in named.items()
     }
-    return Site(Target(**shared | given), targets, launcher, max_queued)
+    return Site(target(shared), targets, launcher, max_queued)
 
 
 def _values(table: Any, where: str) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """Cores, GPUs and interfaces, on described machines."""
 
-import sys
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -81,29 +79,9 @@ def test_gpus_are_never_shared_by_accident(visible, asked, message):
         assign_gpus([seeing(*v) for v in visible], asked)
 
 
-DRIVER = r"""
-#include <cstdio>
-#include <cstring>
-extern "C" {
-int cuInit(unsigned) { return 0; }
-int cuDeviceGetCount(int *count) { *count = 2; return 0; }
-int cuDeviceGet(int *device, int index) { *device = index + 1; return 0; }
-int cuDeviceGetUuid(char *uuid, int device) { memset(uuid, 0, 16); uuid[15] = device; return 0; }
-int cuDeviceGetName(char *name, int size, int) { snprintf(name, size, "Tesla K80"); return 0; }
-int cuDeviceGetPCIBusId(char *id, int n, int device) { return !snprintf(id, n, "0000:0%d:00.0", device); }
-}
-"""
-
-
-def test_gpus_are_read_from_the_driver_and_a_framework_that_cannot_use_them_says_so(shell):
-    (shell.folder / "driver.cc").write_text(DRIVER)
-    shell.run("c++ -shared -fPIC driver.cc -o libcuda.so.1").ok()
-    fake = {"LD_LIBRARY_PATH": f"{shell.folder}:{shell.environment.get('LD_LIBRARY_PATH', '')}"}
-    listing = "from mpibench.hardware.gpus import visible_gpus; print(*vars(visible_gpus()[1]).values())"
-    printed = shell.run([sys.executable, "-c", listing], env=fake).ok().out
-    assert printed == "1 GPU-00000000-0000-0000-0000-000000000002 Tesla K80 0000:02:00.0\n"
-    assert "cannot use it" in shell.train(QUICK, env=fake).flags["gpu_unused"]
-    assert "Install a CUDA build" in shell.attempt(QUICK, "--device cuda", env=fake).refusal()
+def test_a_framework_that_cannot_use_a_visible_gpu_says_so(shell, k80_driver):
+    assert "cannot use it" in shell.train(QUICK, env=k80_driver).flags["gpu_unused"]
+    assert "Install a CUDA build" in shell.attempt(QUICK, "--device cuda", env=k80_driver).refusal()
 
 
 def node(n, **changes):

@@ -37,8 +37,11 @@ def test_pauses_lie_outside_the_steps_and_the_window_opens_with_a_barrier():
         Recipe(lr=1.0, base_batch_size=1, batch_size=1), 4, steps_per_epoch=3, total_steps=7, warmup_steps=2
     )
     trainer = SimpleNamespace(step=step, stopwatch=stopwatch)
-    evaluations = train(plan, trainer, batches(), evaluate, barrier, Silent(), clock=lambda: clock.now)
+    started = []
+    meter = SimpleNamespace(start=lambda: started.append(len(rates)), stop=lambda: None)
+    evaluations = train(plan, trainer, batches(), evaluate, barrier, Silent(), meter, clock=lambda: clock.now)
 
+    assert started == [2, 3, 6]  # at each stretch of measured steps
     assert evaluations == [Evaluation(0.9, 3, 100), Evaluation(0.9, 6, 100)]
     assert barriers == [0, 2, 3, 6]  # none between ordinary steps
     assert rates == [1, 2, 3, 4, 4, 4, 4]

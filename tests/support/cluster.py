@@ -10,9 +10,10 @@ import stat
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
-PROGRAMS = ("slurmctld", "slurmd", "srun", "munged", "mungekey", "ip", "unshare", "nsenter")
+PROGRAMS = ("slurmctld", "slurmd", "srun", "munged", "mungekey", "ip", "tc", "unshare", "nsenter")
 SYSTEM_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 SUBNET = "10.77.0"
 _SSH = """#!/bin/sh
@@ -70,6 +71,21 @@ class Cluster:
             "--mount",
             f"--wdns={folder}",
         ]
+
+    @contextmanager
+    def limited(self, rate, nodes):
+        """Limits what these nodes can send, to a rate such as 200mbit."""
+
+        def change(*words):
+            for node in nodes:
+                command = [*self.on_head("/"), "tc", "-n", node, "qdisc", words[0], "dev", "eth0", "root"]
+                subprocess.run([*command, *words[1:]], check=True, env={"PATH": SYSTEM_PATH})
+
+        change("replace", "tbf", "rate", rate, "burst", "128kb", "latency", "50ms")
+        try:
+            yield
+        finally:
+            change("delete")
 
     def stop(self):
         self._process.kill()

@@ -38,9 +38,8 @@ def planted(ranks=1, batch_size=100, step_seconds=1.0, nodes=1, threads=1, setti
         command=f"launch {next(_launches)}",
         steps=Steps(seconds, *phases, warmup, np.linspace(2, 1, 12), np.full(12, 0.1)),
         epochs=Epochs(np.array([0.5]), np.array([12]), np.array([0.1])),
-        ranks=Ranks(
-            host=np.array([f"n{rank * nodes // ranks}" for rank in range(ranks)]),
-            **{name: np.full(ranks, value) for name, value in (text | numbers).items()},
+        ranks=Ranks.from_rows(
+            [text | numbers | {"host": f"n{rank * nodes // ranks}"} for rank in range(ranks)]
         ),
         metric="accuracy",
         higher_is_better=True,

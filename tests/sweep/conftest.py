@@ -4,7 +4,7 @@ import os
 import pytest
 
 from mpibench.cli import main
-from mpibench.sweep import planning
+from mpibench.sweep import link_axis, planning
 
 
 @pytest.fixture
@@ -17,6 +17,7 @@ def plan(tmp_path, monkeypatch, capsys):
 
     def planned(experiment, *flags, site=None, name="e.toml"):
         planning._machine.cache_clear()
+        link_axis.topology_of.cache_clear()
         arguments = ["sweep", "--dry-run", "--json", *map(str, flags)]
         if experiment is not None:
             (tmp_path / name).write_bytes(experiment.encode() if isinstance(experiment, str) else experiment)

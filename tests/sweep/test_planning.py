@@ -2,12 +2,14 @@
 
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
 from mpibench.bundled import bundled_files
 from mpibench.sweep.machine import Machine, parse_sinfo
 from mpibench.sweep.site import Target, slurm_seconds
+from tests.support.gpus import K80
 
 EXPERIMENT = """\
 repeats = 2
@@ -271,14 +273,16 @@ c1|cpu*|2|12|48|skylake|(null)
 g1|gpu|2|8|16|k80,ib|gpu:k80:4(S:0-1)
 g2|gpu|2|16|32|ib|gpu:p100:2(S:0),gpu:k80:1(S:1),mps:200
 """
-    assert parse_sinfo("", listing, Target(), True) == Machine("", 1, 24, 48, 0)
-    assert parse_sinfo("", listing, Target(gpu_type="p100"), False) == Machine("", 1, 32, 32, 2)
-    assert parse_sinfo("", listing, Target(constraint="ib"), False) == Machine("", 2, 32, 32, 4)
+    assert parse_sinfo("", listing, Target(), True) == Machine("", 1, 24, 48, 0, sockets=2)
+    assert parse_sinfo("", listing, Target(gpu_type="p100"), False) == Machine("", 1, 32, 32, 2, sockets=2)
+    assert parse_sinfo("", listing, Target(constraint="ib"), False) == Machine("", 2, 32, 32, 4, sockets=2)
 
 
 @pytest.mark.parametrize("name", bundled_files("launch/experiments", ".toml"))
 def test_every_shipped_experiment_plans_in_full_and_shrinks_or_names_its_hardware(plan, name, monkeypatch):
-    full = plan(None, name, "--site=gpu-cluster", "--launcher=sbatch")
+    Path("k80.txt").write_text(K80)
+    wired = ["--topology=k80.txt", "--target=k80"] * (name == "topology")
+    full = plan(None, name, "--site=gpu-cluster", "--launcher=sbatch", *wired)
     assert full["jobs"]
     laptop = Machine("this machine", 1, 4, 8, 0, ("localhost",))
     monkeypatch.setattr("mpibench.sweep.machine._this_machine", lambda: laptop)

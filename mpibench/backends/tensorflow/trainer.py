@@ -74,10 +74,16 @@ class TensorFlowTrainer:
             self._setup.world.comm.Bcast(values)
             variable.assign(values)
 
-    def step(self, batches: Sequence[Batch], learning_rate: float) -> None:
+    def upload(self, batch: Batch) -> Sequence[Any]:
+        if not self._setup.gpu:
+            return batch
+        with tf.device("GPU:0"):  # the only one that is visible
+            return [tf.identity(array) for array in batch]
+
+    def step(self, batches: Sequence[Sequence[Any]], learning_rate: float) -> None:
         if self._graph is None:
             self._graph = self._traced(batches)
-        arguments = [tf.constant(array) for batch in batches for array in batch]
+        arguments = [tf.convert_to_tensor(array) for batch in batches for array in batch]
         if self._setup.gpu:
             self.stopwatch.end_step(self._graph(np.float32(learning_rate), *arguments)[0])
             return
@@ -104,7 +110,7 @@ class TensorFlowTrainer:
     def peak_device_bytes(self) -> int | None:
         return int(tf.config.experimental.get_memory_info("GPU:0")["peak"]) if self._setup.gpu else None
 
-    def _traced(self, batches: Sequence[Batch]) -> Callable[..., Any]:
+    def _traced(self, batches: Sequence[Sequence[Any]]) -> Callable[..., Any]:
         """The step as a graph over the rate and every pass's arrays. Only sparse rows vary in length."""
         width, varying = len(batches[0]), (1, 2) if self._task.data == "sparse" else ()
         specs = [

@@ -22,6 +22,8 @@ def versions() -> dict[str, str]:
     found = {"torch": str(torch.__version__)}
     if torch.version.cuda:
         found |= {"cuda": torch.version.cuda, "cudnn": str(torch.backends.cudnn.version())}
+        if torch.distributed.is_nccl_available():
+            found["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     return found
 
 

@@ -14,6 +14,7 @@ from mpibench.backends.torch.cuda_stopwatch import CudaStopwatch
 from mpibench.backends.torch.exchanges import Exchange, Loss
 from mpibench.backends.torch.network import SparseDense, build, trainable
 from mpibench.backends.torch.objectives import network_input, objectives
+from mpibench.backends.torch.uploads import Upload, Uploader
 from mpibench.errors import BadInput
 from mpibench.rank.stopwatch import DATA, SYNC, UPDATE, Stopwatch
 from mpibench.workload.tasks import Batch
@@ -35,6 +36,7 @@ class TorchTrainer:
         self._device = torch.device("cuda", setup.gpu.index) if setup.gpu else torch.device("cpu")
         self.tuning = {"optimizer": "fused"} if settings.tuning == "tuned" else {}
         self.stopwatch = CudaStopwatch() if setup.gpu else Stopwatch()
+        self._uploader = Uploader(self._device) if setup.gpu else None
 
         torch.manual_seed(settings.seed)  # so that a native network starts the same on every rank
         self.networks = nn.ModuleList(
@@ -62,7 +64,7 @@ class TorchTrainer:
             with self._autocast():
                 for network, loss in self._objectives.losses:
                     gradients = torch.autograd.grad(
-                        loss(*self._on_device(batch)), trainable(network), allow_unused=True
+                        loss(*self._on_device(self.upload(batch))), trainable(network), allow_unused=True
                     )
                     if any(gradient is None for gradient in gradients):
                         self.facts["unused_parameters"] = True
@@ -72,10 +74,13 @@ class TorchTrainer:
         setup = self._setup
         self._updates = [self._update(exchange_class(setup), *pair) for pair in self._objectives.losses]
         self.library = self._updates[0].exchange.library
-        self.facts["staged_through_host"] = bool(setup.gpu) and self.library == "mpi"
+        self.facts["staged_through_host"] = self._updates[0].exchange.staged
         self.tuning |= self._updates[0].exchange.tuning
 
-    def step(self, batches: Sequence[Batch], learning_rate: float) -> None:
+    def upload(self, batch: Batch) -> Batch | Upload:
+        return self._uploader(batch) if self._uploader else batch
+
+    def step(self, batches: Sequence[Batch | Upload], learning_rate: float) -> None:
         passes = [self._on_device(batch) for batch in batches]
         self.stopwatch.lap(DATA)
         losses = []
@@ -91,7 +96,7 @@ class TorchTrainer:
     def predict(self, batch: Batch) -> np.ndarray:
         self.networks.eval()
         with torch.no_grad(), self._autocast():
-            predictions = self._objectives.predict(*self._on_device(batch))
+            predictions = self._objectives.predict(*self._on_device(self.upload(batch)))
         self.networks.train()
         return predictions.cpu().numpy()
 
@@ -125,10 +130,8 @@ class TorchTrainer:
         dtype = _LOW_PRECISION.get(self._setup.settings.arithmetic)
         return torch.autocast(self._device.type, dtype, enabled=dtype is not None)
 
-    def _on_device(self, batch: Batch) -> list[Tensor]:
-        tensors = [torch.from_numpy(array) for array in batch]
-        if self._setup.gpu:  # a copy from pageable memory would wait for the GPU
-            tensors = [tensor.pin_memory().to(self._device, non_blocking=True) for tensor in tensors]
+    def _on_device(self, batch: Batch | Upload) -> list[Tensor]:
+        tensors = batch.claim() if isinstance(batch, Upload) else [torch.from_numpy(array) for array in batch]
         if shape := getattr(self._setup.workload.task, "shape", None):
             tensors[0] = network_input(tensors[0], shape)
         return tensors

@@ -9,9 +9,8 @@ class Exchange:
     """By itself it exchanges nothing."""
 
     library: str | None = None
-    sums = (
-        False  # rather than averages; the loss is then divided by the ranks, which saves a pass over memory
-    )
+    # Rather than averages. The loss is then divided by the ranks, which saves a pass over memory.
+    sums = False
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup

@@ -28,9 +28,9 @@ class Exchange:
     """
 
     library: str | None = None
-    sums = (
-        False  # rather than averages; the loss is then divided by the ranks, which saves a pass over memory
-    )
+    staged = False  # a GPU's gradients go through host memory
+    # Rather than averages. The loss is then divided by the ranks, which saves a pass over memory.
+    sums = False
 
     def __init__(
         self, setup: Setup, loss: Loss, optimizer: torch.optim.Optimizer, stopwatch: Stopwatch

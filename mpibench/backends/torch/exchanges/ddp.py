@@ -10,25 +10,31 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 
 from mpibench.backends import Setup
 from mpibench.backends.torch.exchanges import Exchange
+from mpibench.hardware.gpus import Gpu
+from mpibench.hardware.network import Interface
 from mpibench.rank.stopwatch import COMPUTE
+from mpibench.rank.world import World
+
+
+def start_process_group(world: World, interface: Interface | None, gpu: Gpu | None) -> distributed.Store:
+    assert interface is not None
+    os.environ["GLOO_SOCKET_IFNAME"] = interface.name
+    store = None
+    if world.rank == 0:  # port 0 lets the kernel pick a free one
+        store = distributed.TCPStore(interface.address, 0, world.size, True, wait_for_workers=False)
+    address, port = world.comm.bcast(store and (interface.address, store.port))
+    store = store or distributed.TCPStore(address, port, world.size)
+    backend = "nccl" if gpu else "gloo"
+    distributed.init_process_group(backend, store=store, rank=world.rank, world_size=world.size)
+    atexit.register(distributed.destroy_process_group)
+    return store
 
 
 class DdpExchange(Exchange):
     @staticmethod
     def start(setup: Setup) -> None:
-        if distributed.is_initialized():
-            return
-        world, interface = setup.world, setup.interface
-        assert interface is not None
-        os.environ["GLOO_SOCKET_IFNAME"] = interface.name
-        store = None
-        if world.rank == 0:  # port 0 lets the kernel pick a free one
-            store = distributed.TCPStore(interface.address, 0, world.size, True, wait_for_workers=False)
-        address, port = world.comm.bcast(store and (interface.address, store.port))
-        store = store or distributed.TCPStore(address, port, world.size)
-        backend = "nccl" if setup.gpu else "gloo"
-        distributed.init_process_group(backend, store=store, rank=world.rank, world_size=world.size)
-        atexit.register(distributed.destroy_process_group)
+        if not distributed.is_initialized():
+            start_process_group(setup.world, setup.interface, setup.gpu)
 
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         self.library = "nccl" if self.setup.gpu else "gloo"

@@ -20,6 +20,7 @@ class HorovodExchange(Exchange):
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         settings = self.setup.settings
         self.library = "nccl" if self.setup.gpu and hvd.nccl_built() else "mpi"
+        self.staged = bool(self.setup.gpu) and self.library == "mpi"
         self.sums = self.setup.tuned_for_cpu
         if self.sums:
             self.tuning["horovod_op"] = "Sum"

@@ -1,7 +1,8 @@
-"""MPI_Allreduce after the backward pass, with no overlap. A GPU's gradients go through the host."""
+"""MPI_Allreduce after the backward pass, with no overlap: on the GPU if MPI can, else through the host."""
 
 import torch
 
+from mpibench.backends.cuda_aware import mpi_is_cuda_aware
 from mpibench.backends.mpi_sum import sum_in_place
 from mpibench.backends.torch.exchanges import Exchange
 
@@ -13,6 +14,11 @@ class MpiExchange(Exchange):
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         if self.setup.tuned_for_cpu:
             self.tuning["mpi_allreduce"] = "in 1 MiB pieces"
+        # MPI has no 16-bit float, and our own sum of them runs on the host.
+        self._direct = (
+            bool(self.setup.gpu) and self.setup.settings.compression == "none" and mpi_is_cuda_aware()
+        )
+        self.staged = bool(self.setup.gpu) and not self._direct
         for parameter in self.loss.parameters():
             on_host = parameter.detach().cpu().contiguous()
             self.setup.world.comm.Bcast(on_host.view(-1).view(torch.uint8).numpy())
@@ -21,14 +27,20 @@ class MpiExchange(Exchange):
     def wait(self) -> None:
         if self.setup.world.size == 1:
             return
-        wire = torch.float16 if self.setup.settings.compression == "fp16" else None
         for parameter in self.parameters:
             if parameter.grad is None:  # unused on this rank, but perhaps not on another
                 parameter.grad = torch.zeros_like(parameter)
-            on_host = parameter.grad.to(dtype=wire).contiguous().cpu()  # no copy, unless one is needed
-            sum_in_place(self.setup.world.comm, on_host.view(-1).numpy(), self.setup.tuned_for_cpu)
-            if on_host.data_ptr() != parameter.grad.data_ptr():
-                parameter.grad.copy_(on_host)
+        wire = torch.float16 if self.setup.settings.compression == "fp16" else None
+        for gradient in (parameter.grad for parameter in self.parameters if parameter.grad is not None):
+            sent = gradient.to(dtype=wire).contiguous()  # no copy, unless one is needed
+            if self._direct:
+                torch.cuda.current_stream().synchronize()  # MPI knows nothing of streams
+                sum_in_place(self.setup.world.comm, sent.view(-1), in_pieces=False)
+            else:
+                sent = sent.cpu()
+                sum_in_place(self.setup.world.comm, sent.view(-1).numpy(), self.setup.tuned_for_cpu)
+            if sent.data_ptr() != gradient.data_ptr():
+                gradient.copy_(sent)
 
 
 EXCHANGE = MpiExchange

@@ -1,0 +1,1 @@
+"""One rank's part in `mpibench comm`: what the links deliver, apart from any training."""

@@ -1,0 +1,133 @@
+"""Measures every pair of nodes, or of a node's ranks, in rounds in which no rank has two partners."""
+
+import itertools
+import math
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpibench.comm.carrier import Carrier
+from mpibench.comm.request import Request
+from mpibench.comm.timing import time_collective
+from mpibench.rank.world import World
+from mpibench.results.comm import Pairs
+from mpibench.results.run import Ranks
+from mpibench.topology.links import CROSS_NODE
+
+Pair = tuple[int, int]
+TIMED_OUT = "timed out"
+_MOST_RECHECKS, _RETRIES = 32, 2
+
+
+class _Outcome(NamedTuple):
+    seconds: float
+    latency_seconds: float
+    outcome: str
+
+
+def tournament(members: Sequence[int]) -> list[list[Pair]]:
+    """The circle method: n - 1 rounds for an even n, and n for an odd one."""
+    circle: list[int | None] = [*members, *[None] * (len(members) % 2)]
+    rounds = []
+    for _ in range(len(circle) - 1):
+        facing = zip(circle[: len(circle) // 2], reversed(circle), strict=False)
+        rounds.append([(min(a, b), max(a, b)) for a, b in facing if a is not None and b is not None])
+        circle.insert(1, circle.pop())
+    return [pairs for pairs in rounds if pairs]
+
+
+def plan_rounds(ranks: Ranks, between: str) -> tuple[list[list[Pair]], dict[Pair, str]]:
+    """Also returns each pair's link. A node is represented by its first rank."""
+    nodes = defaultdict(list)
+    for rank, host in enumerate(ranks.host):
+        nodes[host].append(rank)
+    if between == "nodes":
+        rounds = tournament([members[0] for members in nodes.values()])
+        return rounds, dict.fromkeys(itertools.chain(*rounds), CROSS_NODE)
+    side_by_side = itertools.zip_longest(*map(tournament, nodes.values()), fillvalue=())
+    links = {
+        (a, b): ranks.links[a].split(",")[members.index(b)]
+        for members in nodes.values()
+        for a, b in itertools.combinations(members, 2)
+    }
+    return [list(itertools.chain(*each)) for each in side_by_side], links
+
+
+def measure_pairs(
+    carrier: Carrier, world: World, ranks: Ranks, between: str, request: Request, advance: Callable[[], None]
+) -> Pairs:
+    """Collective. Pairs of one round may share a link or a core, so one that looks slow is retried alone."""
+    rounds, links = plan_rounds(ranks, between)
+    size = request.sizes("allreduce", 2)[-1]
+    tags, outcomes = itertools.count(), dict[Pair, _Outcome]()
+
+    def play(pairs: Sequence[Pair]) -> dict[Pair, _Outcome]:
+        tag, own = next(tags) % 32767, {}
+        for pair in pairs:
+            if world.rank in pair:
+                own[pair] = _within(request.pair_timeout, carrier, world, pair, tag, size)
+        _rest_until_all_arrive(world)
+        reports = [report for each in world.comm.allgather(own) for report in each.items()]
+        return dict(
+            sorted(reports, key=lambda report: report[1].outcome != "ok")
+        )  # either end's failure wins
+
+    def table() -> Pairs:
+        pairs = sorted(outcomes)
+        columns = zip(*((*pair, links[pair], size, *outcomes[pair]) for pair in pairs), strict=True)
+        return Pairs(*map(np.array, columns))
+
+    for pairs in rounds:
+        outcomes |= play(pairs)
+        advance()
+    first_pass = table()
+    doubtful = sorted(np.flatnonzero(first_pass.slow()), key=lambda n: -first_pass.seconds[n])
+    for pair in [(int(first_pass.first[n]), int(first_pass.second[n])) for n in doubtful[:_MOST_RECHECKS]]:
+        for _ in range(_RETRIES):
+            again = play([pair])[pair]
+            if not again.seconds > outcomes[pair].seconds:
+                outcomes[pair] = again
+            if not table().slow()[sorted(outcomes).index(pair)]:
+                break
+    return table()
+
+
+def _within(timeout: float, carrier: Carrier, world: World, pair: Pair, tag: int, size: int) -> _Outcome:
+    """A call that hangs cannot be cancelled, so it is made in a thread that can be left behind."""
+    answers: list[Any] = []
+
+    def measure() -> None:
+        try:
+            comm = world.comm.Create_group(world.comm.group.Incl(pair), tag)
+            if (
+                carrier.library == "mpi"
+            ):  # or pairs would differ by where the kernel happened to put this thread
+                cpus = sorted(os.sched_getaffinity(0))
+                os.sched_setaffinity(0, {cpus[comm.rank % len(cpus)]})
+            between = carrier.among(comm, pair)
+            small, large = (time_collective(between, comm, "allreduce", each) for each in (8, size))
+            comm.Free()
+            verdict = "ok" if small.correct and large.correct else "wrong values"
+            answers.append(_Outcome(large.seconds, small.seconds, verdict))
+        except Exception as error:
+            answers.append(error)
+
+    thread = threading.Thread(target=measure, daemon=True)
+    thread.start()
+    thread.join(timeout)
+    answer: _Outcome | Exception = answers[0] if answers else _Outcome(math.nan, math.nan, TIMED_OUT)
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
+
+
+def _rest_until_all_arrive(world: World) -> None:
+    """A rank that spins in a barrier would take cycles from those that are measuring."""
+    arrived = world.comm.Ibarrier()
+    while not arrived.Test():
+        time.sleep(0.005)

@@ -1,0 +1,94 @@
+"""Measure latency and bandwidth between ranks: collectives over message sizes, or all pairs of GPUs or nodes.
+
+Start it as you would the training: `srun -n 8 mpibench comm`.
+"""
+
+import io
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mpibench.arguments import Parser
+from mpibench.comm.request import COLLECTIVES, Request, parse_bytes
+from mpibench.errors import BadInput, unknown
+from mpibench.flags import add_flags, settings_from_flags
+from mpibench.rank.entry import refuse, run_rank
+
+if TYPE_CHECKING:
+    from mpibench.results.comm import CommRun
+
+
+def main(argv: Sequence[str]) -> int:
+    try:
+        given = vars(_parser().parse(argv))
+        settings, request = settings_from_flags(given), _request(given)
+    except BadInput as error:
+        return refuse(error)
+    show = partial(_show, given["json"])
+    return run_rank(settings, ["mpibench", "comm", *argv], "mpibench.comm.program", request, show)
+
+
+def _request(given: dict[str, str]) -> Request:
+    if given["pairwise"] and (given["collective"] or given["min_bytes"]):
+        raise BadInput(
+            "--pairwise times an allreduce of --max-bytes. Leave out --collective and --min-bytes."
+        )
+    names = [word.strip().lower() for word in (given["collective"] or "allreduce").split(",")]
+    for name in set(names) - {*COLLECTIVES, "all"}:
+        raise unknown("collective", name, [*COLLECTIVES, "all"])
+    largest = parse_bytes("--max-bytes", given["max_bytes"] or ("16M" if given["pairwise"] else "64M"))
+    smallest = parse_bytes("--min-bytes", given["min_bytes"]) if given["min_bytes"] else min(8, largest)
+    factor, timeout = int(given["factor"]), float(given["pair_timeout"])
+    if smallest > largest:
+        raise BadInput(f"--min-bytes is more than --max-bytes, {largest:,}. Give both.")
+    if factor < 2 or not 0 < timeout < 1e6:
+        raise BadInput("--factor must be 2 or more, and --pair-timeout a number of seconds above 0.")
+    chosen = tuple(name for name in COLLECTIVES if name in names or "all" in names)
+    return Request(chosen, smallest, largest, factor, given["pairwise"], timeout)
+
+
+def _show(as_json: bool, result: "CommRun", path: Path) -> None:
+    from mpibench.rank.console import on_terminal
+    from mpibench.report import text
+    from mpibench.report.comm_tables import comm_section
+
+    section = comm_section(result)
+    if as_json:
+        warnings = [{"flag": flag, "explanation": words} for flag, words in result.flags.items()]
+        text.print_json(
+            text.tables_by_key([section]) | {"warnings": warnings, "results": [{"file": str(path)}]}
+        )
+    else:
+        page = sys.stdout if on_terminal() else io.StringIO()  # mpirun's terminal may lead to a log
+        with redirect_stdout(page):
+            text.print_sections([section])
+        print(page.getvalue() if isinstance(page, io.StringIO) else "", f"Saved {path}", sep="", flush=True)
+
+
+def _parser() -> Parser:
+    parser = Parser("mpibench comm", __doc__, usage="%(prog)s [OPTIONS]")
+    add = parser.add_argument
+    add("--collective", metavar="NAME,...", help=f"{', '.join(COLLECTIVES)} or all (default: allreduce)")
+    add("--min-bytes", metavar="SIZE", help="the smallest message (default: 8)")
+    add("--max-bytes", metavar="SIZE", help="the largest (default: 64M; for pairs, 16M)")
+    add("--factor", type=int, default=2, metavar="N", help="from one size to the next (default: 2)")
+    add(
+        "--pairwise",
+        nargs="?",
+        const="auto",
+        choices=["auto", "nodes", "ranks"],
+        help="every pair of nodes, or of each node's ranks and so its GPUs (auto: nodes, if there are two)",
+    )
+    add("--pair-timeout", type=float, default=60, metavar="SECONDS", help="for each pair (default: 60)")
+    add("--json", action="store_true", help="print one JSON object instead of tables")
+    add(
+        "--sync",
+        choices=["auto", "mpi", "horovod", "ddp"],
+        default="auto",
+        help="the library; ddp is torch.distributed (auto: NCCL on GPUs, and otherwise MPI)",
+    )
+    add_flags(parser, only=set(Request.SETTINGS) - {"sync"})
+    return parser

@@ -1,0 +1,39 @@
+"""Show how this node's sockets, GPUs and network cards are wired, or read a saved `nvidia-smi topo -m`."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from mpibench.arguments import Parser
+from mpibench.errors import BadInput
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = Parser("mpibench topology", __doc__)
+    parser.add_argument(
+        "--from", dest="saved", type=Path, metavar="FILE", help="a listing, or --json's output"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
+    parser.add_argument("--diagram", type=Path, metavar="FILE", help="also draw it, as .svg, .png or .pdf")
+    arguments = parser.parse(argv)
+    if arguments.diagram and arguments.diagram.suffix.lower() not in (".svg", ".png", ".pdf"):
+        raise BadInput(f"--diagram takes the name of a .svg, .png or .pdf file, not {arguments.diagram}.")
+
+    from mpibench.report.text import print_json
+    from mpibench.topology.display import print_topology
+    from mpibench.topology.listing import read_topology
+    from mpibench.topology.live import read_live
+
+    topology = read_topology(arguments.saved) if arguments.saved else read_live()
+    if arguments.diagram:
+        from mpibench.report.drawing import render
+        from mpibench.report.files import write_file
+        from mpibench.topology.diagram import draw_topology
+
+        kind = arguments.diagram.suffix[1:].lower()
+        write_file(arguments.diagram, render(partial(draw_topology, topology), kind))
+    if arguments.json:
+        print_json(topology.as_json())
+    else:
+        print_topology(topology)
+    return 0

@@ -1,0 +1,105 @@
+"""One launch of `mpibench comm` as tables and findings, for its own output and for the report."""
+
+import numpy as np
+
+from mpibench.report.content import Column, Row, Section, Table, text_column
+from mpibench.results.comm import SLOW, CommRun, Pairs, Sizes, bandwidths
+from mpibench.wording import bandwidth, count, number, size
+
+_PAIRS_SHOWN = 64
+MICROSECONDS = Column("seconds", "time (µs)", lambda seconds: number(seconds * 1e6))
+
+
+def comm_section(run: CommRun) -> Section:
+    tables = [_sizes_table(run, name, sizes) for name, sizes in run.collectives.items()]
+    findings = [
+        f"{name}: latency {number(sizes.seconds[0] * 1e6)} µs at {size(sizes.bytes[0])}; "
+        f"bus bandwidth {bandwidth(table.rows[-1]['busbw'])} at {size(sizes.bytes[-1])}."
+        for (name, sizes), table in zip(run.collectives.items(), tables, strict=True)
+    ]
+    if run.pairs:
+        tables, findings = _pair_tables(run, run.pairs)
+    return Section("Links", [*findings, *(f"Warning: {words}." for words in run.flags.values())], tables)
+
+
+def setting_of(run: CommRun) -> str:
+    link = run.settings.get("link") or run.topology.get("link")
+    parts = [f"{run.world_size} ranks on {count(run.nodes, 'node')}", link, f"{run.device} buffers"]
+    return ", ".join(filter(None, [*parts, f"{run.sync} ({run.exchange.get('transport')})"]))
+
+
+def _sizes_table(run: CommRun, collective: str, sizes: Sizes) -> Table:
+    rows = [
+        {
+            "bytes": int(size_bytes),
+            "seconds": float(seconds),
+            **bandwidths(collective, run.world_size, int(size_bytes), float(seconds)),
+            "correct": bool(correct),
+            "ranks": run.world_size,
+            "nodes": run.nodes,
+        }
+        for size_bytes, seconds, correct in zip(sizes.bytes, sizes.seconds, sizes.correct, strict=True)
+    ]
+    columns = (
+        Column("bytes", "size", size),
+        MICROSECONDS,
+        Column("algbw", "algorithm bandwidth", bandwidth),
+        Column("busbw", "bus bandwidth", bandwidth),
+        Column("correct", "values", lambda correct: "right" if correct else "WRONG", numeric=False),
+    )
+    return Table(
+        collective, f"{collective}: {setting_of(run)}", columns, rows, ["Times are the slowest rank's."]
+    )
+
+
+def _pair_tables(run: CommRun, pairs: Pairs) -> tuple[list[Table], list[str]]:
+    relative, slow = pairs.relative_bandwidth(), pairs.slow()
+    rows: list[Row] = [
+        {
+            "first": run.end_name(pairs.first[n]),
+            "second": run.end_name(pairs.second[n]),
+            "first_rank": int(pairs.first[n]),
+            "second_rank": int(pairs.second[n]),
+            "link": str(pairs.link[n]),
+            "bytes": int(pairs.bytes[n]),
+            "seconds": float(pairs.seconds[n]),
+            "latency_seconds": float(pairs.latency_seconds[n]),
+            **bandwidths("allreduce", 2, int(pairs.bytes[n]), float(pairs.seconds[n])),
+            "relative": float(relative[n]),
+            "verdict": "slow" if slow[n] else str(pairs.outcome[n]),
+        }
+        for n in range(len(slow))
+    ]
+    notes = [f"An allreduce of {size(pairs.bytes[0])}. Slow is under {SLOW:.0%} of the class's good pairs."]
+    if len(rows) > _PAIRS_SHOWN:
+        rows.sort(key=lambda row: np.nan_to_num(row["relative"]))
+    columns = (
+        *(
+            text_column(key, heading)
+            for key, heading in (("first", "from"), ("second", "to"), ("link", "link"))
+        ),
+        Column("busbw", "bandwidth", bandwidth),
+        Column("relative", "of its class", "{:.0%}".format),
+        Column("latency_seconds", "latency (µs)", MICROSECONDS.show),
+        text_column("verdict", "verdict"),
+    )
+    suspects = [
+        {"rank": r, "host": str(run.ranks.host[r]), "name": run.end_name(r)} for r in pairs.suspects()
+    ]
+    blamed = {suspect["rank"] for suspect in suspects}
+    odd = [
+        row for row in rows if row["verdict"] != "ok" and not blamed & {row["first_rank"], row["second_rank"]}
+    ]
+    findings = [
+        f"{suspect['name']} is the odd one out: its links are slow or failed." for suspect in suspects
+    ]
+    findings += [f"The link from {row['first']} to {row['second']}: {row['verdict']}." for row in odd[:10]]
+    if not findings:
+        alone = len(set(pairs.link)) == len(rows)
+        findings = [
+            "No pair has another of its class to be compared with."
+            if alone
+            else f"The links are even: none of the {len(rows)} pairs stands out in its class."
+        ]
+    table = Table("pairs", f"Pairs: {setting_of(run)}", columns, rows, notes, most_shown=_PAIRS_SHOWN)
+    return [table, Table("suspects", "", (), suspects, most_shown=0)], findings

@@ -1,0 +1,109 @@
+"""One launch of `mpibench comm`, as it is stored, and the figures that follow from it."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mpibench.results.run import Ranks, Tree, column
+
+SLOW = 0.6  # of the bandwidth of the good links of its class
+
+
+def bus_factor(collective: str, ranks: int) -> float:
+    """Bus over algorithm bandwidth, as doc/PERFORMANCE.md of NVIDIA's nccl-tests derives it."""
+    return {"allreduce": 2 * (ranks - 1) / ranks, "allgather": (ranks - 1) / ranks, "broadcast": 1}[
+        collective
+    ]
+
+
+def bandwidths(collective: str, ranks: int, size_bytes: float, seconds: float) -> dict[str, float]:
+    algorithm = size_bytes / seconds
+    return {"algbw": algorithm, "busbw": algorithm * bus_factor(collective, ranks)}
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """One collective over message sizes. An allgather's size is that of its whole result."""
+
+    bytes: np.ndarray = column("bytes")
+    seconds: np.ndarray = column("s")  # the median of the trials, each the slowest rank's time for one call
+    trial_seconds: np.ndarray = column("s")  # [sizes, trials]
+    calls: np.ndarray = column("1")  # in each trial
+    correct: np.ndarray = column("boolean")
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """An allreduce between two ranks, in which each sends and receives `bytes`."""
+
+    first: np.ndarray = column("rank")
+    second: np.ndarray = column("rank")
+    link: np.ndarray = column("text")
+    bytes: np.ndarray = column("bytes")
+    seconds: np.ndarray = column("s")
+    latency_seconds: np.ndarray = column("s")
+    outcome: np.ndarray = column("text")  # ok, timed out or wrong values
+
+    def slow(self) -> np.ndarray:
+        """Which pairs fall well short of their class. Half of all pairs may touch one bad node of four, so
+        the yardstick is the class's upper decile, and not its median."""
+        return np.asarray(self.relative_bandwidth() < SLOW)
+
+    def relative_bandwidth(self) -> np.ndarray:
+        relative = np.full(len(self.seconds), math.nan)
+        for link in set(self.link):
+            if (alike := (self.link == link) & (self.outcome == "ok")).any():
+                relative[alike] = np.quantile(self.seconds[alike], 0.1, method="lower") / self.seconds[alike]
+        return relative
+
+    def suspects(self) -> list[int]:
+        """The ranks with more than one pair, nearly all of them bad, where other pairs are good."""
+        bad = self.slow() | (self.outcome != "ok")
+        ends = np.stack([self.first, self.second])
+        pairs, bad_pairs = Counter(ends.ravel().tolist()), Counter(ends[:, bad].ravel().tolist())
+        return [] if bad.all() else sorted(r for r, n in bad_pairs.items() if n > 1 and n > 0.8 * pairs[r])
+
+
+@dataclass(frozen=True)
+class CommRun:
+    status: str
+    sync: str  # the library: mpi, horovod or ddp
+    device: str
+    world_size: int
+    started: str
+    command: str
+
+    ranks: Ranks
+    collectives: Mapping[str, Sizes]
+    pairs: Pairs | None
+
+    settings: Tree
+    exchange: Tree
+    tuning: Tree
+    software: Tree
+    hardware: Tree
+    scheduler: Tree
+    environment: Tree
+    topology: Tree
+    flags: Mapping[str, str]
+
+    path: Path | None = None  # set when it is read
+
+    @property
+    def nodes(self) -> int:
+        return len(set(self.ranks.host))
+
+    @property
+    def hardware_name(self) -> str:
+        return str(self.settings.get("hardware") or " + ".join(sorted(set(self.ranks.processor))))
+
+    def end_name(self, rank: int) -> str:
+        """One end of a pair: its node, or its GPU or rank within it."""
+        host, number = self.ranks.host[rank], self.ranks.gpu_number[rank]
+        if self.settings.get("pairwise") == "nodes":
+            return str(host)
+        return f"{host} {f'GPU{number}' if number >= 0 else f'rank {rank}'}"

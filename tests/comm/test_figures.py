@@ -1,0 +1,79 @@
+import itertools
+import math
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mpibench.comm.pairwise import tournament
+from mpibench.comm.request import Request, parse_bytes
+from mpibench.errors import BadInput
+from mpibench.results.comm import Pairs, bandwidths
+
+
+def test_our_formulas_give_the_columns_of_real_nccl_tests_output(corpus):
+    checked = 0
+    for path in corpus.glob("collectives/*.txt"):
+        text = path.read_text()
+        ranks = len(re.findall(r"# +Rank", text)) or 32  # four DGX A100, by its source
+        for words in (line.split() for line in text.splitlines() if re.match(r"\s*\d", line)):
+            for microseconds, algbw, busbw in (map(float, words[at : at + 3]) for at in (-8, -4)):
+                ours = bandwidths("allreduce", ranks, int(words[0]), microseconds / 1e6)
+                # They print two decimals, from a time of four digits or more.
+                assert [ours["algbw"] / 1e9, ours["busbw"] / 1e9] == pytest.approx(
+                    [algbw, busbw], abs=0.006, rel=0.002
+                )
+                checked += 1
+    assert checked > 100
+
+
+def test_bus_bandwidth_of_the_other_collectives():
+    assert bandwidths("allgather", 4, 800, 2) == {"algbw": 400, "busbw": 300}
+    assert bandwidths("broadcast", 4, 800, 2) == {"algbw": 400, "busbw": 400}
+
+
+@given(st.integers(2, 40))
+def test_every_pair_meets_once_in_the_fewest_rounds(size):
+    rounds = tournament(range(size))
+    assert sorted(itertools.chain(*rounds)) == list(itertools.combinations(range(size), 2))
+    assert len(rounds) == size - 1 + size % 2
+    assert all(len(set(itertools.chain(*pairs))) == 2 * len(pairs) for pairs in rounds)
+
+
+def pairs_of(size, seconds, link=lambda a, b: "cross-node"):
+    rows = [
+        (a, b, link(a, b), 100, seconds(a, b), 1, "ok" if seconds(a, b) > 0 else "timed out")
+        for a, b in itertools.combinations(range(size), 2)
+    ]
+    return Pairs(*map(np.array, zip(*rows, strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("pairs", "slow", "suspects"),
+    [
+        (pairs_of(4, lambda a, b: 1 + a / 10), 0, []),
+        (pairs_of(3, lambda a, b: 3 if 1 in (a, b) else 1), 2, [1]),
+        (pairs_of(4, lambda a, b: 3 if b > 1 else 1), 5, [2, 3]),
+        (pairs_of(8, lambda a, b: 3 if (a, b) == (2, 5) else 1), 1, []),
+        (pairs_of(4, lambda a, b: math.nan if a == 0 else 1), 0, [0]),
+        (
+            pairs_of(4, lambda a, b: 1 if a ^ b == 1 else 9, lambda a, b: "PIX" if a ^ b == 1 else "SYS"),
+            0,
+            [],
+        ),
+    ],
+)
+def test_the_odd_one_out_is_found_within_its_class(pairs, slow, suspects):
+    assert (pairs.slow().sum(), pairs.suspects()) == (slow, suspects)
+
+
+def test_sizes_reach_the_largest_and_an_allgathers_divide_among_the_ranks():
+    request = Request((), parse_bytes("", "8"), parse_bytes("", "1 KiB"), 10, None, 1)
+    assert (request.sizes("allreduce", 3), request.sizes("allgather", 3)) == (
+        [8, 80, 800, 1024],
+        [12, 72, 792, 1020],
+    )
+    with pytest.raises(BadInput, match="4 bytes to 4G"):
+        parse_bytes("--max-bytes", "1T")
