@@ -1,6 +1,7 @@
 # `make demo` and `make test` set up everything that they need in .venv, without root.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+OWN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
 # The system's MPI if it can compile programs, else PyPI's.
@@ -8,12 +9,16 @@ MPI = $(shell echo '\#include <mpi.h>' | mpicxx -E -x c++ - >/dev/null 2>&1 || e
 # On Arm, the CPU build has the plain name.
 TENSORFLOW := $(if $(filter x86_64,$(shell uname -m)),tensorflow-cpu,tensorflow)
 
-.PHONY: demo test lint install
+.PHONY: demo test test-gpu lint install
 demo: install
 	bash launch/demo.sh
 
 test: install
 	.venv/bin/pytest $(PYTEST_FLAGS)
+
+# With the frameworks and the Horovod of the active environment, as .venv has a CPU TensorFlow.
+test-gpu:
+	PATH="$(OWN_PATH)" $(PYTHON) -m pytest -m gpu $(PYTEST_FLAGS)
 
 lint: .venv/.packages
 	.venv/bin/ruff check .

@@ -1,61 +1,73 @@
-"""Independent trainings side by side on one node: what each costs when there are n of them."""
+"""Independent trainings side by side on one node: the best number, and when CPUs overtake a GPU."""
 
-import statistics
-from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
-from mpibench.report.content import CLOCK_NAMES, Column, Context, Row, Section, Table, whole_column
-from mpibench.report.points import Point, differences, points_of
-from mpibench.results.run import Clock, Run
-from mpibench.wording import number
+from mpibench.report.content import (
+    CLOCK_NAMES,
+    Column,
+    Context,
+    Figure,
+    Section,
+    Table,
+    filled,
+    percent_column,
+    whole_column,
+)
+from mpibench.report.job_series import JobSeries, job_series, overtaking
+from mpibench.report.plots import GUIDE, doubling_axis, legend_below, plot_rows
+from mpibench.results.run import Run
+from mpibench.wording import count, number
 
-ORDER = 20
-_PER_COUNT = {"jobs", "threads", "gpus"}  # these follow from the number of jobs
+ORDER = 30
 _COLUMNS = (
     whole_column("jobs", "jobs"),
     whole_column("threads", "threads each"),
     whole_column("repeats", "repeats"),
     Column("slowest_seconds", "slowest job (s)"),
     Column("amortised_seconds", "amortised (s)"),
+    Column("jobs_per_hour", "jobs an hour"),
+    percent_column("efficiency", "efficiency"),
     Column("peak_memory_bytes", "largest job (GB)", lambda size: number(size / 1e9)),
 )
+_NOTE = "Amortised time is the slowest job's time / jobs. Efficiency is the first row's time over that job's."
 
 
 def study(runs: Sequence[Run], context: Context) -> Section | None:
-    series = defaultdict(list)
-    runs_by_length = defaultdict(list)  # times are compared, so the work must be the same
-    for run in runs:
-        if "jobs" in run.settings:
-            runs_by_length[len(run.steps.warmup), run.measured_steps].append(run)
-    for length, alike in runs_by_length.items():
-        for point in points_of(alike, context.clock):
-            traits = point.without(*_PER_COUNT)
-            series[traits | {("batch", str(point.batch_size)), ("steps", str(length[0]))}].append(point)
-    tables = []
-    for traits, points in series.items():
-        first = points[0].runs[0]
-        clock: Clock = "process" if first.is_command else context.clock
-        label = ", ".join([first.hardware_name, *differences(traits, list(series))])
-        rows = [
-            _row(point, clock) for point in sorted(points, key=lambda point: (point.ranks, point.threads))
-        ]
-        title = f"{first.model}: jobs per node, {label}; {CLOCK_NAMES[clock]}"
-        tables.append(
-            Table("jobs", title, _COLUMNS, rows, ["Amortised time is the slowest job's time / jobs."])
-        )
-    return Section("Jobs per node", tables=tables) if tables else None
+    findings, tables, figures = [], [], []
+    for same_work in job_series(runs, context.clock):
+        for series in same_work:
+            title = f"{series.model}: jobs per node, {series.label}; {CLOCK_NAMES[series.rows[0]['clock']]}"
+            tables.append(Table("jobs", title, filled(_COLUMNS, series.rows), series.rows, [_NOTE]))
+            best, fewest = series.best, series.rows[0]
+            if len(series.rows) > 1:
+                findings.append(
+                    f"{series.model}, {series.label}: {count(best['jobs'], 'job')} at once is best, at "
+                    f"{number(best['jobs_per_hour'])} an hour"
+                    + f" against {number(fewest['jobs_per_hour'])} with {fewest['jobs']}"
+                    * (best is not fewest)
+                    + "; more were not tried" * (best is series.rows[-1])
+                    + "."
+                )
+        crossings = overtaking(same_work)
+        tables.append(Table("overtaking", "", (), crossings))
+        for row in crossings:
+            when = f"overtakes {row['gpu']} from {count(row['jobs'], 'job')} on" if row["jobs"] else None
+            findings.append(f"{row['model']}: {row['cpu']} {when or f'''never overtakes {row['gpu']}'''}.")
+        if any(len(series.rows) > 1 for series in same_work):
+            caption = f"{same_work[0].model}: jobs an hour on one node. Bars are 95% intervals."
+            figures.append(Figure(caption, partial(_draw, same_work[:6])))
+    return Section("Jobs per node", findings, tables, figures) if tables else None
 
 
-def _row(point: Point, clock: Clock) -> Row:
-    slowest = statistics.fmean(run.seconds(clock) for run in point.runs)
-    return {
-        "model": point.runs[0].model,
-        "hardware": point.runs[0].hardware_name,
-        "clock": clock,
-        "jobs": point.ranks,
-        "threads": point.threads,
-        "repeats": len(point.runs),
-        "slowest_seconds": slowest,
-        "amortised_seconds": slowest / point.ranks,
-        "peak_memory_bytes": max(int(run.ranks.peak_memory_bytes.max()) for run in point.runs),
-    }
+def _draw(same_work: Sequence[JobSeries], figure: Any) -> None:
+    axes = figure.subplots()
+    handles = [plot_rows(axes, series.rows, "jobs", "jobs_per_hour") for series in same_work]
+    for series, line in zip(same_work, handles, strict=True):
+        if series.on_gpus:  # what the CPUs have to beat
+            axes.axhline(series.best["jobs_per_hour"], **GUIDE | {"color": line.get_color()})
+    doubling_axis(axes, (row["jobs"] for series in same_work for row in series.rows), "jobs at once")
+    axes.set_ylabel("throughput (jobs an hour)")
+    axes.set_ylim(bottom=0)
+    legend_below(figure, handles, [series.label for series in same_work])

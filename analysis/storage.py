@@ -14,12 +14,12 @@ from mpibench.report.content import (
     text_column,
     whole_column,
 )
-from mpibench.report.points import Point, differences, points_of
+from mpibench.report.points import Differences, Point, points_of
 from mpibench.report.statistics import rate
 from mpibench.results.run import Run
 from mpibench.wording import count, number
 
-ORDER = 30
+ORDER = 35
 _STORAGE = {"data_dir", "page_cache", "stage_to"}
 _COLUMNS = (
     text_column("place", "read from"),
@@ -37,12 +37,12 @@ def study(runs: Sequence[Run], context: Context) -> Section | None:
     for point in points_of([run for run in runs if run.data.get("mode") == "stream"], context.clock):
         traits = point.without(*_STORAGE)
         series[traits, point.ranks, point.nodes, point.global_batch_size].append(point)
-    tables = []
+    tables, apart = [], Differences(key[0] for key in series)
     for (traits, ranks, _, batch), points in series.items():
         label = [
             count(ranks, "rank"),
             f"global batch {batch}",
-            *differences(traits, [key[0] for key in series]),
+            *apart.of(traits),
         ]
         title = f"{points[0].runs[0].model}: storage, {', '.join(label)}; {CLOCK_NAMES[context.clock]}"
         notes = {

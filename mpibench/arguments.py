@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import io
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -33,3 +34,22 @@ class Parser(argparse.ArgumentParser):
         if action.choices is not None and value not in action.choices:
             name = action.option_strings[0] if action.option_strings else action.dest
             raise unknown(f"{name} value", str(value), action.choices)
+
+
+def positive(text: str) -> float:
+    """An argument's type. 90% is 0.9."""
+    try:
+        value = float(text.strip().removesuffix("%")) / (100 if text.strip().endswith("%") else 1)
+    except ValueError:
+        value = 0
+    if not 0 < value < math.inf:
+        raise argparse.ArgumentTypeError(f"takes a number above 0, not '{text}'")
+    return value
+
+
+def fraction(text: str) -> float:
+    if (value := 0 if text.strip("%") == "0" else positive(text)) > 1:
+        raise argparse.ArgumentTypeError(
+            f"takes a fraction or a percentage, such as 0.6 or 60%, not '{text}'"
+        )
+    return value

@@ -11,7 +11,11 @@ from mpibench import __version__, errors
 COMMANDS = {
     "train": ("mpibench.train", "run one benchmark; the same as `python -m mpibench.train`"),
     "sweep": ("mpibench.commands.sweep", "run or resume a whole study through srun, sbatch or mpirun"),
-    "report": ("mpibench.commands.report", "speedup and efficiency from result files"),
+    "report": (
+        "mpibench.commands.report",
+        "studies of results and timing tables: scaling, lost time, accuracy",
+    ),
+    "compare": ("mpibench.commands.compare", "new results against old; exits with 1 on a real slowdown"),
     "topology": ("mpibench.commands.topology", "how a node's sockets, GPUs and network cards are wired"),
     "comm": ("mpibench.commands.comm", "latency and bandwidth of the links; start it with srun or mpirun"),
     "models": ("mpibench.commands.models", "list the models, with parameters and FLOPs"),

@@ -13,12 +13,12 @@ from mpibench.errors import BadInput
 LIMIT_BYTES = 2**20
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit_bytes: int = LIMIT_BYTES) -> str:
     try:
         with path.open("rb") as file:
-            content = file.read(LIMIT_BYTES + 1)
-        if len(content) > LIMIT_BYTES:
-            raise BadInput(f"{path} is larger than the limit of 1 MiB.")
+            content = file.read(limit_bytes + 1)
+        if len(content) > limit_bytes:
+            raise BadInput(f"{path} is larger than the limit of {limit_bytes // 2**20} MiB.")
         text = content.decode("utf-8-sig")
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}.") from None

@@ -11,12 +11,15 @@ def number(value: float) -> str:
 
 
 def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 'es' if noun.endswith('ch') else 's'}"
+    return f"{amount:,} {noun}{'' if amount == 1 else 'es' if noun.endswith(('launch', 'batch')) else 's'}"
 
 
 def quality(metric: str, value: float, dataset: str) -> str:
-    shown = f"{value:.1%}" if metric == "accuracy" else number(value)
-    return f"{metric} {shown}{' on synthetic data' if dataset == 'synthetic' else ''}"
+    return f"{metric} {metric_value(metric, value)}{' on synthetic data' if dataset == 'synthetic' else ''}"
+
+
+def metric_value(metric: str, value: float) -> str:
+    return f"{value:.1%}" if metric == "accuracy" else number(value)
 
 
 def duration(seconds: float) -> str:

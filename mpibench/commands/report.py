@@ -1,30 +1,66 @@
-"""Report speedup and efficiency over result files, and the folders that hold them."""
+"""Report on result files, timing tables (CSV) and the folders that hold them."""
 
+import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpibench.arguments import Parser
-from mpibench.errors import BadInput
+from mpibench.arguments import Parser, fraction, positive
+from mpibench.errors import BadInput, unknown
+
+FORMATS = ("png", "svg", "pdf", "md", "tex", "csv")
 
 
 def main(argv: Sequence[str]) -> int:
     parser = Parser("mpibench report", __doc__)
-    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with plots")
-    parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
+    add_study_flags(parser)
+    add = parser.add_argument
+    add("--baseline", metavar="KEY=VALUE", help="compare against it, such as hardware=K80 or sync=mpi")
+    add("--csv", type=Path, metavar="FILE", help="also write one row for each launch")
+    add("--export", type=Path, metavar="DIR", help="also write every figure and table as files")
+    add("--formats", metavar="LIST", help=f"for --export (default: {','.join(FORMATS)})")
+    arguments = parser.parse(argv)
+    check_suffix("--html", arguments.html, ".html", ".htm")
+    check_suffix("--csv", arguments.csv, ".csv")
+    if arguments.formats and not arguments.export:
+        raise BadInput("--formats needs --export, the folder to write to.")
+    formats = [word.strip(" .").lower() for word in (arguments.formats or ",".join(FORMATS)).split(",")]
+    for word in set(formats) - set(FORMATS):
+        raise unknown("format", word, FORMATS)
+
+    from mpibench.report.content import Context
+    from mpibench.report.contrast import parse_baseline
+    from mpibench.report.output import Outputs, show_report
+    from mpibench.results.collection import collect
+
+    baseline = parse_baseline(arguments.baseline)
+    context = Context(arguments.time, baseline=baseline, cutoff=arguments.cutoff, target=arguments.target)
+    outputs = Outputs(arguments.json, arguments.html, arguments.csv, arguments.export, formats)
+    show_report(collect(arguments.paths), context, outputs)
+    return 0
+
+
+def add_study_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="+", type=Path, metavar="PATH")
+    add("--html", type=Path, metavar="FILE", help="also write a page with plots")
+    add("--json", action="store_true", help="print one JSON object instead of tables")
+    add_clock_flag(parser)
+    add(
+        "--cutoff", type=fraction, default=0.6, metavar="X", help="the least useful efficiency (default: 0.6)"
+    )
+    add("--target", type=positive, metavar="X", help="a quality to reach, such as 0.9 or 90%%")
+
+
+def add_clock_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--time",
         choices=["steady", "process"],
         default="steady",
         help="the clock: measured steps only (the default), or the whole process with its start-up",
     )
-    arguments = parser.parse(argv)
-    if arguments.html and arguments.html.suffix.lower() not in (".html", ".htm"):
-        # Also keeps `--html results/*.h5` from overwriting the first result.
-        raise BadInput(f"--html takes the name of a .html file, not {arguments.html}.")
 
-    from mpibench.report.output import show_report
-    from mpibench.results.collection import collect
 
-    show_report(collect(arguments.paths), arguments.time, arguments.html, arguments.json)
-    return 0
+def check_suffix(flag: str, path: Path | None, *suffixes: str) -> None:
+    """Also keeps `--html results/*.h5` from overwriting the first result."""
+    if path and path.suffix.lower() not in suffixes:
+        raise BadInput(f"{flag} takes the name of a {suffixes[0]} file, not {path}.")

@@ -102,4 +102,4 @@ def _pair_tables(run: CommRun, pairs: Pairs) -> tuple[list[Table], list[str]]:
             else f"The links are even: none of the {len(rows)} pairs stands out in its class."
         ]
     table = Table("pairs", f"Pairs: {setting_of(run)}", columns, rows, notes, most_shown=_PAIRS_SHOWN)
-    return [table, Table("suspects", "", (), suspects, most_shown=0)], findings
+    return [table, Table("suspects", "", (), suspects)], findings

@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mpibench.results.comm import CommRun
 from mpibench.results.failure import Failure
 from mpibench.results.run import Clock
 from mpibench.wording import number
 
 Row = Mapping[str, Any]
-CLOCK_NAMES = {"steady": "steady-state time", "process": "whole-process time"}
+CLOCK_NAMES = {"steady": "steady-state time", "process": "whole-process time", "reported": "time as reported"}
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class Context:
 
     clock: Clock = "steady"
     failures: Sequence[Failure] = ()
+    comms: Sequence[CommRun] = ()
+    baseline: tuple[str, str] | None = None  # a key and its value
+    cutoff: float = 0.6  # the least efficiency that is worth having
+    target: float | None = None  # a quality; by default one that most runs reach
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ class Column:
         value, low, high = (row.get(self.key + end) for end in ("", "_low", "_high"))
         if value is None or (isinstance(value, float) and math.isnan(value)):
             return "–"
+        if isinstance(value, str):  # also a word in a column of numbers, such as `failed`
+            return value
         return self.show(value) + ("" if low is None else f" ({self.show(low)} to {self.show(high)})")
 
 
@@ -44,11 +51,24 @@ def whole_column(key: str, heading: str) -> Column:
     return Column(key, heading, "{:,}".format)
 
 
+def percent_column(key: str, heading: str) -> Column:
+    return Column(key, heading, "{:.0%}".format)
+
+
+def milliseconds_column(key: str, heading: str) -> Column:
+    return Column(key, f"{heading} (ms)", lambda seconds: number(round(1000 * seconds, 2) + 0))
+
+
+def filled(columns: Sequence[Column], rows: Sequence[Row]) -> list[Column]:
+    """Without the columns that are empty."""
+    return [column for column in columns if any(column.cell(row) not in ("–", "") for row in rows)]
+
+
 @dataclass(frozen=True)
 class Table:
-    key: str  # in JSON, where tables with one key are joined and rows keep the fields that no column shows
+    key: str  # in JSON, where tables with one key are joined and rows keep fields that no column shows
     title: str
-    columns: Sequence[Column]
+    columns: Sequence[Column]  # with none, it is only in JSON; and with no key, only for reading
     rows: Sequence[Row]
     notes: Sequence[str] = ()
     on_terminal: bool = True
@@ -56,7 +76,7 @@ class Table:
 
     @property
     def shown_rows(self) -> Sequence[Row]:
-        return self.rows[: self.most_shown]
+        return self.rows[: self.most_shown] if self.columns else ()
 
     @property
     def shown_notes(self) -> Sequence[str]:
@@ -67,7 +87,7 @@ class Table:
 @dataclass(frozen=True)
 class Figure:
     caption: str
-    draw: Callable[[Any], None]  # given an empty matplotlib Figure, and only if a page is wanted
+    draw: Callable[[Any], None]  # given an empty matplotlib Figure, and only if it is wanted
 
 
 @dataclass(frozen=True)
@@ -77,3 +97,4 @@ class Section:
     tables: Sequence[Table] = ()
     figures: Sequence[Figure] = ()
     pictures: Sequence[tuple[str, Any]] = ()  # caption, and bytes of [images, height, width, channels]
+    most_figures: int = 4  # on the page; exports have them all

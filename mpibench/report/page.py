@@ -20,7 +20,8 @@ def render_page(sections: Sequence[Section], skipped: Sequence[str]) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"svg": _svg, "png": _contact_sheet}
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    return template.render(sections=sections, skipped=skipped, version=__version__)
+    shown = [each for each in sections if each.figures or any(table.shown_rows for table in each.tables)]
+    return template.render(sections=shown, skipped=skipped, version=__version__)
 
 
 def _svg(figure: Figure) -> Markup:

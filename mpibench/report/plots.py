@@ -24,7 +24,7 @@ def plot_rows(axes: Any, rows: Sequence[Row], x: str, y: str, scale: float = 1, 
 def doubling_axis(axes: Any, values: Iterable[float], label: str, show: Callable[[Any], str] = str) -> None:
     """A logarithmic x axis, marked at those measured values whose labels have room."""
     sizes = sorted(set(values))
-    room = 40 / (1.5 + max(len(show(size)) for size in sizes))
+    room = 46 / (1.5 + max(len(show(size)) for size in sizes))
     ticks = sizes[:1]
     for size in sizes[1:]:
         if size / ticks[-1] > (sizes[-1] / sizes[0]) ** (1 / room):

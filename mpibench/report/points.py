@@ -1,11 +1,16 @@
 """Decides which launches are repeats of one point, and what tells points apart."""
 
+import math
 import re
+import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from mpibench.report.content import Row
+from mpibench.report.statistics import rate
 from mpibench.results.run import RECORD_VARIABLE, Clock, Run
 
 Traits = frozenset[tuple[str, Any]]
@@ -13,9 +18,10 @@ Traits = frozenset[tuple[str, Any]]
 # A list of what does not affect speed, so that a setting added later separates runs until it is put here.
 _NEUTRAL_SETTINGS = {
     *("seed", "output", "lr", "base_batch_size", "lr_scaling", "lr_warmup_epochs", "lr_schedule", "beta2"),
-    *("steps", "epochs", "epoch_size", "warmup_steps"),
+    *("steps", "epochs", "epoch_size", "warmup_steps", "launch"),
     # These are a point's size, or are read from what the run really had.
     *("batch_size", "global_batch_size", "model", "threads", "gpus", "size", "data_dir", "loaders"),
+    *("link", "topology"),
 }
 _SWITCHES = ("momentum", "weight_decay", "clip_norm")  # only whether they are on changes the work
 _NEUTRAL_VARIABLES = re.compile(
@@ -31,14 +37,18 @@ class Layout:
 
     ranks_per_node: int  # the most on any
     gpus: tuple[int, ...]  # those chosen on each node; empty on CPUs
-    link: str  # between nodes
+    network: str  # between nodes
+    link: str  # within them
 
     @classmethod
     def of(cls, run: Run) -> "Layout":
+        if run.reported:
+            return cls(math.ceil(run.world_size / run.nodes), (), "", run.settings.get("link", ""))
         per_node = max(Counter(run.ranks.host).values())
-        gpus = run.settings.get("gpus", range(per_node if run.settings.get("device") == "cuda" else 0))
-        link = [run.exchange.get(name) for name in ("transport", "interface")] if run.nodes > 1 else []
-        return cls(per_node, tuple(gpus), " on ".join(filter(None, link)))
+        gpus = run.settings.get("gpus", range(per_node if run.on_gpus else 0))
+        network = [run.exchange.get(name) for name in ("transport", "interface")] if run.nodes > 1 else []
+        link = run.topology.get("link_within_nodes", "")
+        return cls(per_node, tuple(gpus), " on ".join(filter(None, network)), link)
 
 
 @dataclass(frozen=True)
@@ -51,18 +61,68 @@ class Point:
     global_batch_size: int
     layout: Layout
     runs: tuple[Run, ...]
-    seconds_per_sample: tuple[float, ...]  # of each run
+    asked_clock: Clock
+
+    @property
+    def first(self) -> Run:
+        return self.runs[0]
+
+    @property
+    def clock(self) -> str:
+        return self.first.clock(self.asked_clock)
 
     @property
     def threads(self) -> int:
-        return self.runs[0].threads
-
-    def without(self, *names: str) -> Traits:
-        return frozenset(trait for trait in self.traits if trait[0] not in names)
+        return self.first.threads
 
     @property
     def batch_size(self) -> int:
         return self.global_batch_size // self.ranks
+
+    @cached_property
+    def seconds_per_sample(self) -> tuple[float, ...]:
+        """Of each run."""
+        return tuple(1 / run.samples_per_second(self.asked_clock) for run in self.runs)
+
+    @property
+    def seconds(self) -> float:
+        return statistics.fmean(run.seconds(self.asked_clock) for run in self.runs)
+
+    def without(self, *names: str) -> Traits:
+        return frozenset(trait for trait in self.traits if trait[0] not in names)
+
+    def row(self) -> Row:
+        """What identifies it in a table, and its speed."""
+        throughput, known = rate(self.seconds_per_sample), self.first.counts_samples
+        stepped = known and self.global_batch_size
+        return {
+            **identity(self.first, self.asked_clock),
+            "repeats": len(self.runs),
+            "seconds": self.seconds if math.isfinite(self.seconds) else None,
+            "step_seconds": self.global_batch_size / throughput.value if stepped else None,
+            **{
+                key: value if known else None
+                for key, value in throughput.fields("samples_per_second").items()
+            },
+            "flags": sorted({flag for run in self.runs for flag in run.flags}),
+        }
+
+
+def identity(run: Run, clock: Clock) -> Row:
+    return {
+        "model": run.model,
+        "dataset": run.settings.get("dataset"),
+        "framework": run.framework or None,
+        "sync": run.sync or None,
+        "hardware": run.hardware_name or None,
+        "ranks": run.world_size,
+        "nodes": run.reported.nodes if run.reported else run.nodes,
+        "threads": run.reported.threads if run.reported else run.threads,
+        "batch_size": run.batch_size or None,
+        "global_batch_size": run.global_batch_size or None,
+        "epochs": run.settings.get("epochs"),
+        "clock": run.clock(clock),
+    }
 
 
 def traits_of(run: Run, clock: Clock) -> Traits:
@@ -79,41 +139,54 @@ def traits_of(run: Run, clock: Clock) -> Traits:
     traits["shared_nodes"] = run.scheduler.get("exclusive") is False or None
     if settings.get("data_mode") == "stream":
         traits |= {
-            "data_dir": run.data.get("staged_from") or run.data.get("location"),
+            "data_dir": run.data.get("staged_from") or run.data.get("location") or settings.get("data_dir"),
             "loaders": settings.get("loaders"),
         }
     elif settings.get("dataset") in ("images", "text", "sparse"):  # the name does not say which data it is
         traits["train_samples"] = run.data.get("train_samples")
-    if clock == "process":  # start-up weighs more in a shorter run
+    if run.reported:
+        traits |= {"table": run.reported.clock, "data_dir": settings.get("data_dir")}
+        if run.reported.clock != "steady":
+            traits |= {name: settings.get(name) for name in ("epochs", "epoch_size", "steps")}
+        # A time and a rate cannot be set against each other. A failed row has neither.
+        traits["measure"] = "seconds" if run.reported.seconds and not run.counts_samples else None
+    elif clock == "process":  # start-up weighs more in a shorter run
         epochs = settings.get("epochs")
         traits |= {"epochs": epochs, "epoch_size": settings.get("epoch_size")}
         traits["steps"] = None if epochs else len(run.steps.warmup)
-    return frozenset((name, str(value)) for name, value in traits.items() if value is not None)
+    return frozenset((name, str(value)) for name, value in traits.items() if value not in (None, ""))
 
 
 def points_of(runs: Iterable[Run], clock: Clock) -> list[Point]:
+    return grouped((run for run in runs if run.valid and run.samples_per_second(clock) > 0), clock)
+
+
+def grouped(runs: Iterable[Run], clock: Clock) -> list[Point]:
+    """Whether they are valid or not."""
     repeats = defaultdict(list)
     for run in runs:
-        if run.valid:
-            size = run.world_size, run.nodes, run.global_batch_size
-            repeats[traits_of(run, clock), *size, Layout.of(run)].append(run)
+        size = run.world_size, run.nodes, run.global_batch_size
+        repeats[traits_of(run, clock), *size, Layout.of(run)].append(run)
     return [
-        Point(*key, tuple(group), tuple(1 / run.samples_per_second(clock) for run in group))
+        Point(*key, tuple(group), clock)
         for key, group in sorted(repeats.items(), key=lambda item: (sorted(item[0][0]), item[0][1:]))
     ]
 
 
-def differences(traits: Traits, others: Sequence[Traits]) -> list[str]:
-    """What sets these traits apart from the others, as `name=value`."""
-    own = dict(traits)
-    # A library's version follows from choosing the library, so it is named only where two versions meet.
-    values = defaultdict(set)
-    for other in others:
-        for name, value in other:
-            values[name].add(value)
-    return [
-        f"{name}={value}"
-        for name, value in sorted(own.items())
-        if len(values[name]) > 1
-        or (not name.endswith(" version") and any((name, value) not in o for o in others))
-    ]
+class Differences:
+    """What sets each of these sets of traits apart from the others."""
+
+    def __init__(self, everyone: Iterable[Traits]) -> None:
+        distinct = set(everyone)
+        holders = Counter(trait for traits in distinct for trait in traits)
+        values = Counter(name for name, _ in holders)
+        # A library's version follows from choosing the library, so it is named only where two versions meet.
+        self.names = {
+            name
+            for (name, _), held in holders.items()
+            if values[name] > 1 or (held < len(distinct) and not name.endswith(" version"))
+        }
+
+    def of(self, traits: Traits) -> list[str]:
+        """As `name=value`."""
+        return [f"{name}={value}" for name, value in sorted(traits) if name in self.names]

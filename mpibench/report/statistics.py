@@ -42,3 +42,16 @@ def _around(value: float, samples: list[Sequence[float]]) -> Estimate:
     )
     factor = math.exp(stdtrit(freedom, 0.975) * math.sqrt(sum(variances)))
     return Estimate(value, value / factor, value * factor)
+
+
+def verdict(speed: Estimate, name: str, other: str) -> str:
+    """`speed` is the throughput of the first over that of the other."""
+    change, word = abs(speed.value - 1), "faster" if speed.value > 1 else "slower"
+    if speed.low is None or speed.high is None:
+        return f"{name} is {change:.1%} {word} than {other}, but without repeats that may be chance"
+    if speed.low <= 1 <= speed.high:
+        reach = speed.high / speed.value - 1
+        shown = f"{reach:.1%}" if reach < 0.01 else f"{reach:.0%}"
+        return f"no detectable difference between {name} and {other}; these repeats could have seen {shown}"
+    least, most = sorted(100 * abs(end - 1) for end in (speed.low, speed.high))
+    return f"{name} is {change:.1%} {word} than {other}, {least:.1f} to {most:.1f}%"

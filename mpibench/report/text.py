@@ -15,14 +15,24 @@ from mpibench.report.content import Section, Table
 
 def print_json(content: Mapping[str, Any]) -> None:
     """NaN and infinity become null."""
-    print(msgspec.json.format(msgspec.json.encode(content)).decode())
+    print(msgspec.json.format(_encoded(content)).decode())
+
+
+def plain(content: Any) -> Any:
+    """Exactly as --json gives it."""
+    return msgspec.json.decode(_encoded(content))
+
+
+def _encoded(content: Any) -> bytes:
+    return msgspec.json.encode(content, enc_hook=lambda number: number.item())  # NumPy's
 
 
 def tables_by_key(sections: Sequence[Section]) -> dict[str, list[Any]]:
     tables: dict[str, list[Any]] = {}
     for section in sections:
         for table in section.tables:
-            tables.setdefault(table.key, []).extend(table.rows)
+            if table.key:
+                tables.setdefault(table.key, []).extend(table.rows)
     return tables
 
 
@@ -31,8 +41,8 @@ def print_sections(sections: Sequence[Section]) -> None:
         for table in section.tables:
             if table.on_terminal and table.shown_rows:
                 print_table(table)
-        for finding in section.findings:
-            console().print(harmless(finding), soft_wrap=True)
+    for finding in (finding for section in sections for finding in section.findings):
+        console().print(harmless(finding), soft_wrap=True)  # last, where a terminal leaves them in view
 
 
 def print_table(table: Table) -> None:

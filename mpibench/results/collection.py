@@ -1,5 +1,6 @@
-"""Finds and reads the results under the paths that a user gave."""
+"""Finds and reads the results and timing tables under the paths that a user gave."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,9 @@ from mpibench.results.destination import SUFFIXES
 from mpibench.results.failure import Failure, read_failure
 from mpibench.results.hdf5 import read_result
 from mpibench.results.run import Run
+from mpibench.results.timing_table import Exported, read_timing_table
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 
 
 @dataclass(frozen=True)
@@ -18,39 +22,64 @@ class Collection:
     failures: Sequence[Failure] = ()  # a sweep's launches that left no result
     skipped: Sequence[str] = ()  # why files in a folder could not be read
     comms: Sequence[CommRun] = ()
+    notes: Sequence[str] = ()  # on how tables were read
 
     @classmethod
     def of(
-        cls, results: Sequence[Run | CommRun], failures: Sequence[Failure], skipped: Sequence[str] = ()
+        cls,
+        results: Sequence[Run | CommRun],
+        failures: Sequence[Failure],
+        skipped: Sequence[str] = (),
+        notes: Sequence[str] = (),
     ) -> "Collection":
         runs = [each for each in results if isinstance(each, Run)]
-        return cls(runs, failures, skipped, [each for each in results if isinstance(each, CommRun)])
+        return cls(runs, failures, skipped, [each for each in results if isinstance(each, CommRun)], notes)
 
 
 def collect(paths: Sequence[Path]) -> Collection:
     """A file that was named, rather than found in a folder, must be readable."""
-    runs: dict[object, Run | CommRun] = {}
-    skipped = []
+    results: dict[str, Run | CommRun] = {}
+    skipped, notes = [], []
     for path in paths:
         if not path.exists():
-            raise BadInput(f"{path} does not exist. Give result files, or folders that hold them.")
-        for file in _results_below(path) if path.is_dir() else [path]:
+            raise BadInput(f"{path} does not exist. Give result files, timing tables, or folders of them.")
+        for file in _files_below(path) if path.is_dir() else [path]:
             try:
-                run = read_result(file)
+                found, remarks = _read(file)
             except BadInput as error:
                 if file == path:
                     raise
-                skipped.append(str(error))
-            else:
-                # A file that was given twice, or copied, is still one launch: not a repeat.
-                runs.setdefault((run.started, run.command, run.ranks.process_seconds.tobytes()), run)
+                skipped += [] if isinstance(error, Exported) else [str(error)]
+                continue
+            notes += remarks
+            for each in found:
+                # A launch that was given twice, copied, or also written to a table is no repeat of itself.
+                if (key := launch_id(each)) not in results or getattr(results[key], "reported", None):
+                    results[key] = each
     records = sorted({file for path in paths for file in path.rglob(f"*{Failure.SUFFIX}")})
     failures = list(filter(None, map(read_failure, records)))
-    if not runs and not failures:
+    if not results and not failures:
         where = ", ".join(map(str, paths))
         raise BadInput("\n".join([f"no results in {where}. `python -m mpibench.train` makes one.", *skipped]))
-    return Collection.of(list(runs.values()), failures, skipped)
+    return Collection.of(list(results.values()), failures, skipped, notes)
 
 
-def _results_below(folder: Path) -> list[Path]:
-    return sorted(p for p in folder.rglob("[!.]*") if p.suffix.lower() in SUFFIXES and not p.is_dir())
+def launch_id(result: Run | CommRun) -> str:
+    if isinstance(result, Run) and result.reported:
+        return str(
+            result.settings.get("launch") or f"{result.path and result.path.resolve()}:{result.reported.line}"
+        )
+    digest = hashlib.sha256(f"{result.started} {result.command}".encode(errors="replace"))
+    digest.update(result.ranks.process_seconds.tobytes())
+    if not result.started:  # another program wrote it, and only its place tells it from its like
+        digest.update(bytes(result.path.resolve()) if result.path else b"")
+    return f"L{digest.hexdigest()[:16]}"  # with a letter, or a spreadsheet may make a number of it
+
+
+def _read(file: Path) -> tuple[Sequence[Run | CommRun], list[str]]:
+    return read_timing_table(file) if file.suffix.lower() in _TABLE_SUFFIXES else ([read_result(file)], [])
+
+
+def _files_below(folder: Path) -> list[Path]:
+    suffixes = (*SUFFIXES, ".csv")
+    return sorted(p for p in folder.rglob("[!.]*") if p.suffix.lower() in suffixes and not p.is_dir())

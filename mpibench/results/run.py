@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -89,6 +90,18 @@ class Ranks:
 
 
 @dataclass(frozen=True)
+class Reported:
+    """All that a row of a timing table says of speed. What it does not give is None."""
+
+    line: int
+    seconds: float | None
+    samples_per_second: float | None
+    nodes: int | None
+    threads: int | None
+    clock: str
+
+
+@dataclass(frozen=True)
 class Run:
     status: str
     model: str
@@ -121,63 +134,104 @@ class Run:
 
     samples: np.ndarray | None = None  # a generator's images, as bytes
     path: Path | None = None  # set when it is read
+    reported: Reported | None = None  # set for a row of a timing table, which has no steps
 
     @property
     def batch_size(self) -> int:
         return self.global_batch_size // self.world_size
 
-    @property
+    @cached_property
     def nodes(self) -> int:
-        return len(set(self.ranks.host))
+        return self.reported.nodes or 1 if self.reported else len(set(self.ranks.host))
 
-    @property
+    @cached_property
     def threads(self) -> int:
         return int(self.ranks.threads.min())
 
-    @property
+    @cached_property
     def measured_steps(self) -> int:
         return int(np.count_nonzero(~self.steps.warmup))
 
     @property
     def is_command(self) -> bool:
         """Another program, timed as a whole. It has no steps, and its work counts as one sample."""
-        return self.framework == "command"
+        return self.framework == "command" and not self.reported
+
+    @property
+    def counts_samples(self) -> bool:
+        """If not, its rate is in units of its whole work."""
+        return self.reported.samples_per_second is not None if self.reported else not self.is_command
+
+    @property
+    def on_gpus(self) -> bool:
+        return str(self.settings.get("device") or self.ranks.device[0]).startswith(("cuda", "gpu"))
+
+    @property
+    def name(self) -> str:
+        name = self.path.name if self.path else self.started
+        return f"{name}, line {self.reported.line}" if self.reported else name
 
     @property
     def hardware_name(self) -> str:
         return str(self.settings.get("hardware") or self.processors)
 
-    @property
+    @cached_property
     def processors(self) -> str:
         return " + ".join(sorted(set(self.ranks.processor)))
 
     @property
     def valid(self) -> bool:
         invalidated = any(name in self.flags for name in INVALIDATING)
-        return self.status == "complete" and (self.is_command or self.measured_steps > 0) and not invalidated
+        return self.status == "complete" and not invalidated and self.samples_per_second() > 0
+
+    def clock(self, asked: Clock) -> str:
+        """The one that its times are on. Only training has a choice."""
+        return self.reported.clock if self.reported else "process" if self.is_command else asked
 
     def seconds(self, clock: Clock = "steady") -> float:
         """The slowest rank's."""
-        if clock == "process" or self.is_command:
-            return float(self.ranks.process_seconds.max())
-        return float(self._measured_totals(self.steps.seconds).max())
+        if self.reported:
+            return self.reported.seconds or math.nan
+        return (
+            float(self.ranks.process_seconds.max())
+            if self.clock(clock) == "process"
+            else self._window_seconds
+        )
 
     def samples_trained(self, clock: Clock = "steady") -> int:
-        if self.is_command:
+        if self.is_command or self.reported:
             return 1
         return self.global_batch_size * (
             len(self.steps.warmup) if clock == "process" else self.measured_steps
         )
 
     def samples_per_second(self, clock: Clock = "steady") -> float:
-        return self.samples_trained(clock) / self.seconds(clock)
+        """NaN if nothing was timed."""
+        if self.reported and self.reported.samples_per_second:
+            return self.reported.samples_per_second
+        return self.samples_trained(clock) / (self.seconds(clock) or math.nan)
 
     def phase_seconds(self) -> dict[str, float]:
         """The mean over ranks and measured steps."""
+        return {phase: float(means.mean()) for phase, means in self.rank_phase_seconds.items()}
+
+    @cached_property
+    def rank_phase_seconds(self) -> dict[str, np.ndarray]:
+        """Each rank's mean over the measured steps."""
+        steps = self.measured_steps or math.nan
         return {
-            phase: float(self._measured_totals(getattr(self.steps, phase)).mean()) / self.measured_steps
-            for phase in PHASES
+            p: self.measured(getattr(self.steps, p)).sum(axis=1, dtype=np.float64) / steps for p in PHASES
         }
 
-    def _measured_totals(self, values: np.ndarray) -> np.ndarray:
-        return np.asarray(values.sum(axis=1, dtype=np.float64, where=~self.steps.warmup))
+    def joules(self) -> float:
+        """What its GPUs used in the measured window. One that ranks shared counts once."""
+        return float(sum(dict(zip(self.ranks.gpu_uuid, self.ranks.gpu_energy_joules, strict=True)).values()))
+
+    def measured(self, values: np.ndarray) -> np.ndarray:
+        """The measured steps of a [ranks, steps] array. Where the warm-up came first, nothing is copied."""
+        first = len(self.steps.warmup) - self.measured_steps
+        return values[:, ~self.steps.warmup] if self.steps.warmup[first:].any() else values[:, first:]
+
+    @cached_property
+    def _window_seconds(self) -> float:
+        return float(self.measured(self.steps.seconds).sum(axis=1, dtype=np.float64).max())

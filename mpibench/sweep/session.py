@@ -10,7 +10,8 @@ from pathlib import Path
 from mpibench.bundled import locate
 from mpibench.data.export import export, open_for_export
 from mpibench.errors import BadInput, Interrupted, MpibenchError, unknown
-from mpibench.report.output import show_report
+from mpibench.report.content import Context
+from mpibench.report.output import Outputs, show_report
 from mpibench.results.collection import Collection
 from mpibench.results.destination import check_folder
 from mpibench.results.failure import Failure, read_failure
@@ -124,7 +125,7 @@ def _report(launches: Sequence[Launch], folder: Path, clock: Clock, as_json: boo
     failures = [failure for launch in launches if (failure := read_failure(launch.file(Failure.SUFFIX)))]
     if not as_json:
         print()
-    show_report(Collection.of(results, failures), clock, folder / "report.html", as_json)
+    show_report(Collection.of(results, failures), Context(clock), Outputs(as_json, folder / "report.html"))
     if missing := len(launches) - len(results):
         raise MpibenchError(
             f"no result from {count(missing, 'launch')} of {len(launches)}; their logs are in {folder}."

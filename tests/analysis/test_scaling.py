@@ -1,8 +1,11 @@
 import pytest
 
 from mpibench.report.content import Context
+from mpibench.report.curves import labelled_curves
+from mpibench.report.scaling_plot import boundaries
 from mpibench.report.studies import run_studies
 from mpibench.report.text import tables_by_key
+from tests.support import studies
 from tests.support.runs import planted
 
 
@@ -112,3 +115,33 @@ def test_gpu_sets_are_never_repeats_and_each_grows_from_its_first_gpu():
 def test_runs_over_different_links_share_only_their_baseline():
     runs = [planted(n, nodes=n, exchange={"transport": link}) for n in (1, 2) for link in ("tcp", "fabric")]
     assert rows(runs, "ranks", "repeats") == [(1, 2), (2, 1)] * 2
+
+
+def test_the_serial_fraction_is_amdahls_and_the_largest_efficient_size_follows_the_cutoff():
+    runs = [planted(n, 96 // n, 0.1 + 0.9 / n) for n in (1, 2, 4, 8, 16)]
+    assert rows(runs, "serial_fraction")[1:] == [(pytest.approx(0.1),)] * 4
+    summary = rows(runs, "serial_fraction", "largest_efficient", table="scaling_summary")
+    assert summary == [(pytest.approx(0.1), 4)]  # 77% at four ranks, and 59% at eight
+    assert studies.rows(runs, "scaling_summary", "largest_efficient", cutoff=0.5) == [(8,)]
+
+
+def test_scaling_over_nodes_starts_from_one_full_node():
+    runs = [planted(1), planted(4, step_seconds=2), planted(8, step_seconds=2.5, nodes=2)]
+    assert rows(runs, "nodes", "efficiency", table="node_scaling") == [(1, 1), (2, pytest.approx(0.8))]
+
+
+def test_socket_hyperthread_and_node_boundaries_are_marked():
+    placed = {"settings": {"bind": "fill"}, "hardware": {"socket_boundaries": [12, 24]}}
+    (threads,) = labelled_curves([planted(threads=n, **placed) for n in (1, 48)], "steady")
+    assert boundaries(threads) == {12: "socket 1 full", 24: "hyperthreads begin"}
+    (ranks,) = labelled_curves(
+        [planted(n, nodes=n // 4 or 1, threads=6, **placed) for n in (1, 16)], "steady"
+    )
+    assert boundaries(ranks) == {2: "socket 1 full", 4: "node full"}
+
+
+def test_one_size_under_two_links_never_lies_twice_on_a_curve():
+    runs = [
+        planted(n, topology={"link_within_nodes": link}) for n, link in [(2, "PIX"), (2, "SYS"), (4, "SYS")]
+    ]
+    assert sorted(rows([planted(1), *runs], "ranks")) == [(1,), (1,), (2,), (2,), (4,)]

@@ -1,13 +1,20 @@
 """The GPU stopwatches on a simulated device, and the whole GPU path where there is a real one."""
 
+import json
 import os
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from mpibench.backends.selection import load_backend
 from mpibench.hardware.gpus import visible_gpus
+from mpibench.rank import nccl_log
 from mpibench.rank.stopwatch import COMPUTE, DATA, LOSS, SECONDS, SYNC
+from mpibench.settings import EXCHANGES
 from tests.support.needs import need_modules
+from tests.support.shell import mpirun
 
 
 class Device:
@@ -72,26 +79,114 @@ def test_tensorflows_window_includes_the_wait_for_the_gpu_and_has_no_phases():
     assert np.isnan(table[:, DATA]).all()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("framework", "sync"),
-    [
-        *(("torch", s) for s in ("horovod", "mpi", "ddp")),
-        *(("tensorflow", s) for s in ("horovod", "mpi", "grpc")),
-    ],
-)
-def test_gpus_give_the_cpus_loss_curve(shell, framework, sync):
+def test_nccls_transport_is_read_from_its_log_and_its_warnings_are_passed_on(monkeypatch, capsys):
+    monkeypatch.setattr(os, "environ", {})
+    nccl_log.start_log()
+    Path(os.environ["NCCL_DEBUG_FILE"]).write_text(
+        "n1:9:11 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/IPC/read\n"
+        "n1:9:11 [0] NCCL INFO Channel 01/0 : 0[0] -> 2[0] [send] via NET/Socket/3\n"
+        "n1:9:11 [0] misc/socket.cc:50 NCCL WARN Connection closed\n"
+    )
+    assert nccl_log.logged_transports() == {"P2P", "NET/Socket"}
+    nccl_log.close_log()
+    assert "Connection closed" in capsys.readouterr().err
+
+
+TENSORS_THROUGH_MPI = """
+import torch
+from mpi4py import MPI
+from mpibench.backends.cuda_aware import mpi_is_cuda_aware
+from mpibench.backends.mpi_sum import sum_in_place
+from mpibench.backends.torch.collectives import MpiCarrier
+from mpibench.comm.timing import time_collective
+from mpibench.rank.world import World
+
+carrier, tensor = MpiCarrier(World(MPI.COMM_WORLD), None, None), torch.ones(3)
+sum_in_place(MPI.COMM_WORLD, tensor, in_pieces=False)
+assert tensor.tolist() == [2, 2, 2] and mpi_is_cuda_aware()
+for carrier.staged in (False, True):
+    for name in ("allreduce", "broadcast", "allgather"):
+        assert time_collective(carrier, MPI.COMM_WORLD, name, 64).correct
+"""
+
+
+def test_tensors_reach_mpi_directly_and_by_staging_as_a_gpus_would(shell):
+    need_modules("torch")
+    shell.run(mpirun(2), [sys.executable, "-c", TENSORS_THROUGH_MPI], env={"MV2_USE_CUDA": "1"}).ok()
+
+
+@pytest.fixture
+def gpu_shell(shell):
+    """With the machine's GPUs visible. `shell.gpus` is the number of ranks to use."""
     if not (gpus := visible_gpus()):
         pytest.skip("no GPU is visible")
-    from mpibench.backends.selection import load_backend
-
-    if not load_backend(framework).versions().get("cuda"):
-        pytest.skip(f"{framework} is a CPU build")
-    common = f"--model lenet --global-batch-size 128 --steps 8 --warmup-steps 0 --framework {framework}"
-    on_cpu = shell.train(common, "--sync none")
     shell.environment.pop("CUDA_VISIBLE_DEVICES")
     shell.environment |= {name: value for name, value in os.environ.items() if name.startswith("CUDA_")}
-    run = shell.train(common, f"--device cuda --sync {sync}", ranks=min(2, len(gpus)))
+    shell.gpus = min(2, len(gpus))
+    return shell
+
+
+def need_cuda_build(framework):
+    need_modules(framework)
+    if not load_backend(framework).versions().get("cuda"):
+        pytest.skip(f"{framework} is a CPU build")
+
+
+def need_two(shell):
+    if shell.gpus < 2:
+        pytest.skip("only one GPU is visible")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("framework", "sync"), [(f, s) for f in EXCHANGES for s in EXCHANGES[f][:3]])
+def test_gpus_give_the_cpus_loss_curve(gpu_shell, framework, sync):
+    need_cuda_build(framework)
+    common = f"--model lenet --global-batch-size 128 --steps 8 --warmup-steps 0 --framework {framework}"
+    on_cpu = gpu_shell.train(common, "--sync none --device cpu")
+    run = gpu_shell.train(common, f"--device cuda --sync {sync}", ranks=gpu_shell.gpus)
     assert len(set(run.ranks.gpu_uuid)) == run.world_size
     assert (run.ranks.peak_device_bytes > 0).all()
     np.testing.assert_allclose(run.steps.loss, on_cpu.steps.loss, atol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("framework", EXCHANGES)
+def test_mixed_precision_learns_and_the_gpu_is_metered(gpu_shell, framework):
+    need_cuda_build(framework)
+    run = gpu_shell.train(
+        f"--model resnet18 --steps 200 --precision fp16 --device cuda --framework {framework}"
+    )
+    assert run.steps.loss[-20:].mean() < run.steps.loss[:5].mean()
+    assert 0 < run.ranks.gpu_utilisation[0] <= 1
+    assert run.joules() / run.seconds() == pytest.approx(run.ranks.gpu_power_watts[0], rel=0.5)
+    assert framework != "torch" or sum(run.phase_seconds().values()) == pytest.approx(
+        run.seconds() / 200, rel=0.1
+    )
+
+
+@pytest.mark.gpu
+def test_our_topology_is_nvidia_smis(gpu_shell):
+    (gpu_shell.folder / "theirs.txt").write_text(gpu_shell.run("nvidia-smi topo -m").ok().out)
+    ours, theirs = (
+        json.loads(gpu_shell.mpibench("topology --json", f).ok().out) for f in ("", "--from theirs.txt")
+    )
+    assert ours["links"] == theirs["links"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flags", ["--sync ddp", "--sync mpi", "--sync horovod", "--pairwise"])
+def test_collectives_on_gpu_buffers_are_right(gpu_shell, flags):
+    need_cuda_build("torch")
+    need_two(gpu_shell)
+    flags += " --collective all" * (flags != "--pairwise")
+    found = json.loads(gpu_shell.run(mpirun(2), "mpibench comm --json --device cuda", flags).ok().out)
+    assert all(row["busbw"] > 0 for row in found.get("pairs") or found["allgather"])
+
+
+@pytest.mark.gpu
+def test_a_sweep_places_ranks_on_every_link_that_the_node_has(gpu_shell):
+    need_cuda_build("torch")
+    need_two(gpu_shell)
+    found = json.loads(gpu_shell.mpibench("sweep topology --quick --json --launcher mpirun").ok().out)
+    assert found["links"]
+    assert not found["failed"]

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from mpibench.backends.tensorflow_cuda import cuda_version
 from mpibench.commands.install_horovod import plan
 from mpibench.errors import BadInput
 from mpibench.horovod_build import cuda, wheels
@@ -142,3 +143,14 @@ def test_the_check_trains_on_two_ranks_and_fails_if_they_cannot(shell):
         "Horovod does not load with this torch (undefined symbol)"
         in shell.run([sys.executable, "-c", program]).err
     )
+
+
+def test_a_cuda_tensorflow_that_does_not_state_its_cuda_is_known_by_its_requirements(monkeypatch):
+    requirement = 'nvidia-cuda-runtime-cu12<13.0,>=12.5.82; extra == "and-cuda"'
+    monkeypatch.setattr("importlib.metadata.requires", lambda _: ["numpy>=1.26", requirement])
+    builds = [
+        {"is_cuda_build": True},
+        {"is_cuda_build": True, "cuda_version": "12.3"},
+        {"is_cuda_build": False},
+    ]
+    assert [cuda_version(built) for built in builds] == ["12.5", "12.3", None]

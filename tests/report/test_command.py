@@ -25,7 +25,7 @@ def test_the_table_and_the_json_give_the_same_figures(shell):
     save(shell.folder / "results", planted(1), planted(4, step_seconds=1.25))
     printed = shell.mpibench("report results").ok().out
     assert "fcn5: weak scaling, batch 100 a rank; steady-state time" in printed
-    assert re.search(r"4 +1 +1 +400 +320 +3\.20 +80%", printed)
+    assert re.search(r"4 +1 +1 +400 +12\.5 +3,125 +320 +3\.20 +80%", printed)
     row = shell.report("results")["scaling"][1]
     keys = ("model", "ranks", "threads", "repeats", "speedup", "efficiency", "speedup_low")
     assert [row[key] for key in keys] == ["fcn5", 4, 1, 1, pytest.approx(3.2), pytest.approx(0.8), None]
@@ -39,7 +39,7 @@ def test_the_page_works_offline_and_names_stay_text(shell):
     assert "\x1b" not in printed
 
     page = Page(shell.folder / "out/page.html")
-    assert (page.tags.count("svg"), page.tags.count("script")) == (1, 0)
+    assert ("svg" in page.tags, "script" in page.tags) == (True, False)
     assert all(link.startswith(("#", "data:")) for link in page.links)
     for words in ("speedup (× the baseline)", "efficiency (%)", "ideal", f"dataset={name[:-5]}"):
         assert words in page.text

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mpibench import api
 from mpibench.errors import BadInput, MpibenchError
 from mpibench.results.collection import collect
 from mpibench.results.destination import check_destination
@@ -97,3 +98,21 @@ def test_in_a_folder_bad_files_are_named_and_skipped_and_copies_count_once(tmp_p
         assert words in reason
     with pytest.raises(BadInput, match="is damaged"):
         collect([tmp_path / "cut.h5"])
+
+
+def test_a_file_with_only_the_fixed_names_from_another_program_is_read(tmp_path):
+    for ranks in (1, 2):
+        with h5py.File(tmp_path / f"{ranks}.h5", "w") as file:
+            file.attrs.update(format=np.bytes_("mpibench"), format_version=1, status="complete", model="own")
+            file.attrs.update(framework="jax", sync="own", world_size=ranks, global_batch_size=8 * ranks)
+            file["steps/seconds"], file["steps/warmup"] = np.ones((ranks, 4)), [1, 0, 0, 0]
+            file["ranks/host"] = ["a"] * ranks
+    found = api.report(tmp_path)
+    assert [row["samples_per_second"] for row in found.tables["scaling"]] == [8, 16]
+    assert "<svg" in found.html()
+
+
+def test_a_large_array_is_mapped_and_reads_the_same(tmp_path, monkeypatch):
+    monkeypatch.setattr("mpibench.results.hdf5._MAPPED_BYTES", 64)
+    (path,) = save(tmp_path, run := planted(3)).iterdir()
+    np.testing.assert_equal(dataclasses.asdict(read_run(path).steps), dataclasses.asdict(run.steps))

@@ -1,0 +1,201 @@
+"""Quality against the global batch size under each learning-rate rule; learning curves; time to a target."""
+
+import statistics
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mpibench.report.content import (
+    CLOCK_NAMES,
+    Column,
+    Context,
+    Figure,
+    Row,
+    Section,
+    Table,
+    filled,
+    text_column,
+    whole_column,
+)
+from mpibench.report.learning import Batch, Line, Study, diverged, learning_studies, seconds_to, steps_to
+from mpibench.report.plots import COLOURS, GUIDE, doubling_axis, legend_below, logarithmic_y, plot_rows
+from mpibench.report.points import traits_of
+from mpibench.results.run import Clock, Run
+from mpibench.wording import count, metric_value
+
+ORDER = 20
+_Lines = Sequence[tuple[Line, Sequence[Row]]]
+
+
+def study(runs: Sequence[Run], context: Context) -> Section | None:
+    findings, tables, figures = [], [], []
+    for each in learning_studies(runs, context.target):
+        lines = [
+            (line, [_row(each, line, batch, context.clock) for batch in line.batches]) for line in each.lines
+        ]
+        findings += _findings(each, lines)
+        tables.append(_table(each, [row for _, rows in lines for row in rows], context.clock))
+        for start in range(0, len(lines), 6):
+            if len({row["global_batch_size"] for _, rows in lines for row in rows}) > 1:
+                caption = (
+                    f"{each.name}, after {each.budget}. Bars span the seeds. A cross on the lower edge marks "
+                    "diverged runs, and one on the upper edge runs that never reached the target."
+                )
+                figures.append(Figure(caption, partial(_draw_batches, each, lines[start:][:6])))
+        if len(each.example.epochs.metric) > 1:
+            caption = f"{each.name}: learning curves, as means over the seeds that did not diverge."
+            figures += [
+                Figure(caption, partial(_draw_curves, each, each.lines[n:][:3]))
+                for n in range(0, len(lines), 3)
+            ]
+    return Section("Accuracy against batch size", findings, tables, figures) if tables else None
+
+
+def _row(each: Study, line: Line, batch: Batch, clock: Clock) -> Row:
+    seeds = batch.seeds
+    final = [float(run.epochs.metric[-1]) for run in seeds if not diverged(run)]
+    reached = [(run, steps) for run in seeds if (steps := steps_to(each.target, run))]
+    # A mean over the lucky seeds would flatter, so the others count as never.
+    never = [float("inf")] * (len(seeds) - len(reached))
+    steps = statistics.median([steps for _, steps in reached] + never)
+    seconds = statistics.median([seconds_to(steps, run, clock) for run, steps in reached] + never)
+    same_speed = len({(traits_of(run, "steady"), run.world_size) for run in seeds}) == 1
+    return {
+        **{
+            "model": each.example.model,
+            "dataset": each.example.settings.get("dataset"),
+            "budget": each.budget,
+        },
+        **{"line": line.label, "lr_scaling": line.rule or None, "learning_rate": seeds[0].learning_rate},
+        **{"global_batch_size": batch.global_batch_size, "batch_size": batch.batch_size},
+        **{"seeds": len(seeds), "diverged": len(seeds) - len(final), "metric": each.example.metric},
+        "quality": statistics.fmean(final) if final else None,
+        "quality_low": min(final) if len(final) > 1 else None,
+        "quality_high": max(final) if len(final) > 1 else None,
+        **{"target": each.target, "reached": len(reached), "clock": clock},
+        "steps_to_target": steps if np.isfinite(steps) else None,
+        "seconds_to_target": seconds if np.isfinite(seconds) and same_speed else None,
+        "upper_bound": any(steps == run.epochs.end_step[0] for run, steps in reached),
+    }
+
+
+def _table(each: Study, rows: Sequence[Row], clock: Clock) -> Table:
+    metric = each.example.metric
+    columns = (
+        text_column("line", "rule"),
+        whole_column("global_batch_size", "global batch"),
+        whole_column("batch_size", "a rank"),
+        Column("learning_rate", "rate", "{:.4g}".format),
+        whole_column("seeds", "seeds"),
+        whole_column("diverged", "diverged"),
+        Column("quality", metric, partial(metric_value, metric)),
+        whole_column("reached", "reached target"),
+        Column("steps_to_target", "in steps", "{:,.0f}".format),
+        Column("seconds_to_target", "in time (s)"),
+    )
+    notes = [
+        f"The {metric} is the mean over the seeds that did not diverge, with their range in brackets.",
+        f"The target is {metric_value(metric, each.target)} (--target). "
+        f"Steps and {CLOCK_NAMES[clock]} to it are medians over all seeds, interpolated between evaluations.",
+    ]
+    if early := sorted({row["global_batch_size"] for row in rows if row["upper_bound"]}):
+        notes.append(f"At batch {', '.join(map(str, early))} the first evaluation met it: upper bounds.")
+    return Table("accuracy", f"{each.name}: {metric} after {each.budget}", filled(columns, rows), rows, notes)
+
+
+def _findings(each: Study, lines: _Lines) -> list[str]:
+    shown = partial(metric_value, each.example.metric)
+    fixed = {line.recipe: rows for line, rows in lines if line.rule == "none"}
+    findings = []
+    for line, rows in lines:
+        sound = [row for row in rows if row["quality"] is not None]
+        if len({row["global_batch_size"] for row in rows}) < 2 or not sound:
+            continue
+        first, last = sound[0], sound[-1]
+        words = (
+            f"{each.name}, {each.budget}, {line.label}: {each.example.metric} is {shown(first['quality'])} "
+        )
+        words += f"at batch {first['global_batch_size']}"
+        words += f" and {shown(last['quality'])} at {last['global_batch_size']}" * (last is not first)
+        unscaled = [row for row in fixed.get(line.recipe, ()) if row["quality"] is not None]
+        at_last = [row for row in unscaled if row["global_batch_size"] == last["global_batch_size"]]
+        if (
+            line.rule != "none"
+            and at_last
+            and (loss := each.better(unscaled[0]["quality"], at_last[0]["quality"])) > 0
+        ):
+            gain = each.better(last["quality"], at_last[0]["quality"])
+            words += (
+                f", which recovers {gain / loss:.0%} of a fixed rate's loss"
+                if gain > 0
+                else ", no better than a fixed rate"
+            )
+        lost = [
+            f"{row['diverged']} of {count(row['seeds'], 'seed')} at batch {row['global_batch_size']}"
+            for row in rows
+            if row["diverged"]
+        ]
+        findings.append(words + "." + f" Diverged: {', '.join(lost)}." * bool(lost))
+    return findings
+
+
+def _metric_axis(each: Study) -> tuple[float, str]:
+    metric = each.example.metric
+    return (100, "accuracy (%)") if metric == "accuracy" else (1, f"{metric} (no unit)")
+
+
+def _draw_batches(each: Study, lines: _Lines, figure: Any) -> None:
+    quality, steps = figure.subplots(1, 2)
+    scale, label = _metric_axis(each)
+    handles = []
+    for n, (_, rows) in enumerate(lines):
+        handles.append(plot_rows(quality, rows, "global_batch_size", "quality", scale))
+        plot_rows(steps, rows, "global_batch_size", "steps_to_target")
+        missed = (
+            (quality, 0.03 + 0.05 * n, [row for row in rows if row["diverged"]]),
+            (steps, 0.97 - 0.05 * n, [row for row in rows if row["reached"] < row["seeds"]]),
+        )
+        for axes, height, marked in missed:
+            places = [row["global_batch_size"] for row in marked]
+            style = {"color": handles[-1].get_color(), "transform": axes.get_xaxis_transform()}
+            axes.plot(places, [height] * len(places), "x", markersize=7, **style)
+    quality.set_ylabel(f"final {label}")
+    steps.set_ylabel(target := f"steps to {metric_value(each.example.metric, each.target)}")
+    if any(row["steps_to_target"] for _, rows in lines for row in rows):
+        logarithmic_y(steps, target)
+        steps.set_ylim(top=steps.get_ylim()[1] * 1.5)
+    for axes in (quality, steps):
+        doubling_axis(
+            axes, (row["global_batch_size"] for _, rows in lines for row in rows), "global batch (samples)"
+        )
+    legend_below(figure, handles, [line.label for line, _ in lines])
+
+
+def _draw_curves(each: Study, lines: Sequence[Line], figure: Any) -> None:
+    panels = figure.subplots(1, len(lines), sharey=True, squeeze=False)[0]
+    scale, label = _metric_axis(each)
+    sizes = sorted({batch.global_batch_size for line in each.lines for batch in line.batches})
+    handles = {}
+    for axes, line in zip(panels, lines, strict=True):
+        for batch in line.batches:
+            if sound := [run for run in batch.seeds if not diverged(run)]:
+                length = min(len(run.epochs.metric) for run in sound)
+                mean = np.mean([run.epochs.metric[:length] for run in sound], axis=0)
+                n = sizes.index(batch.global_batch_size)
+                style = {
+                    "color": COLOURS[n % 6],
+                    "marker": "os^Dv>"[n % 6],
+                    "linestyle": ("-", ":")[n // 6 % 2],
+                }
+                samples = sound[0].epochs.end_step[:length] * batch.global_batch_size / 1000
+                (handles[batch.global_batch_size],) = axes.plot(
+                    samples, scale * mean, markersize=3, markevery=1 + length // 25, **style
+                )
+        guide = axes.axhline(scale * each.target, **GUIDE)
+        axes.set_title(line.label[:45], fontsize=10)
+        axes.set_xlabel("samples seen (thousands)")
+    panels[0].set_ylabel(label)
+    names = [f"batch {size}" for size in sorted(handles)]
+    legend_below(figure, [*(handles[size] for size in sorted(handles)), guide], [*names, "target"])

@@ -1,0 +1,52 @@
+"""Launches that failed, were kept off the curves, or came with a warning."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+
+from mpibench.report.content import Context, Row, Section, Table, text_column, whole_column
+from mpibench.results.run import INVALIDATING, Run
+from mpibench.wording import count
+
+ORDER = 90
+_IDENTITY = text_column("name", "file"), whole_column("ranks", "ranks")
+_FAILURE = text_column("point", "point"), whole_column("repeat", "repeat"), text_column("reason", "why")
+
+
+def study(runs: Sequence[Run], context: Context) -> Section:
+    runs = sorted(runs, key=lambda run: (run.model, run.world_size, run.started))
+    excluded = [{**_identity(run), "reason": _why_excluded(run)} for run in runs if not run.valid]
+    warnings = [
+        {**_identity(run), "flag": flag, "explanation": explanation}
+        for run in runs
+        for flag, explanation in run.flags.items()
+        if flag not in INVALIDATING
+    ]
+    failed = [msgspec.structs.asdict(failure) for failure in context.failures]
+    tables = [
+        Table("failed", "Launches that left no result", (*_FAILURE, text_column("log", "log")), failed),
+        Table("excluded", "Kept off the curves", (*_IDENTITY, text_column("reason", "why")), excluded),
+        Table(
+            "warnings", "Warnings", (*_IDENTITY, text_column("explanation", "warning")), warnings, (), False
+        ),
+    ]
+    findings = [f"Kept off the curves: {count(len(excluded), 'launch')} of {len(runs)}."] if excluded else []
+    findings += [f"No result from {count(len(failed), 'launch')}."] if failed else []
+    by_flag = defaultdict(list)
+    for row in warnings:
+        by_flag[row["flag"]].append(row["explanation"])
+    findings += [f"Warning in {count(len(each), 'launch')}, such as: {each[0]}." for each in by_flag.values()]
+    return Section("Failed and flagged launches", findings, tables)
+
+
+def _identity(run: Run) -> Row:
+    return {"file": str(run.path), "name": run.name, "model": run.model, "ranks": run.world_size}
+
+
+def _why_excluded(run: Run) -> str:
+    if reasons := [run.flags[name] for name in INVALIDATING if name in run.flags]:
+        return "; ".join(reasons)
+    if run.reported and not run.samples_per_second() > 0:
+        return "the table gives no time for it"
+    return f"its status is {run.status}" if run.status != "complete" else "no step was measured"

@@ -1,0 +1,226 @@
+"""Where the time went: each step's parts, the gap to ideal scaling in those parts, and start-up."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from mpibench.report.content import (
+    Column,
+    Context,
+    Figure,
+    Row,
+    Section,
+    Table,
+    filled,
+    milliseconds_column,
+    percent_column,
+    text_column,
+    whole_column,
+)
+from mpibench.report.curves import Curve, labelled_curves
+from mpibench.report.plots import COLOURS, legend_below
+from mpibench.report.points import Point
+from mpibench.report.step_parts import PARTS, parts_of
+from mpibench.results.run import Run
+from mpibench.wording import count, number
+
+ORDER = 12
+_SMALL_GAP = 0.1  # of a step
+_MUCH = {"data": 0.2, "communication": 0.3, "stragglers": 0.2}  # of a step
+_NAMES = {
+    "data": "waiting for data",
+    "compute": "slower compute",
+    "communication": "exposed communication",
+    "stragglers": "waiting for stragglers",
+    "update": "the update",
+    "other": "time outside the measured phases",
+}
+_REMEDIES = {
+    "data": "Try more --loaders, --stage-to a local disk, or --data-mode memory.",
+    "compute": "Ranks may share memory bandwidth, cores or a power limit, or their batch is too small: "
+    "try fewer ranks a node, or a larger batch.",
+    "communication": "Try a larger batch a rank, --compression fp16 or a faster link; `mpibench comm` shows "
+    "what this one delivers.",
+    "stragglers": "See the slow ranks. If none is named, try exclusive nodes and binding.",
+    "update": "Every rank repeats it in full, so only a larger batch makes it count for less.",
+    "other": "Time more phases, if this is your own loop.",
+}
+_PART_COLUMNS = [milliseconds_column(part, part) for part in PARTS]
+
+
+def study(runs: Sequence[Run], context: Context) -> Section | None:
+    """Always in steady state, whichever clock the other studies use: phases exist only within steps."""
+    curves = labelled_curves([run for run in runs if run.measured_steps], "steady")
+    named = {id(point): (curve, point) for curve in reversed(curves) for point in curve.points}
+    points = sorted(named.values(), key=lambda pair: (pair[0].name, pair[1].ranks, pair[1].threads))
+    parts = {id(point): found for _, point in points if (found := parts_of(point))}
+    if not points:
+        return None
+    steps = [_step_row(curve, point, parts[id(point)]) for curve, point in points if id(point) in parts]
+    gaps = [
+        (curve, [_gap_row(curve, point, parts) for point in curve.points])
+        for curve in curves
+        if curve.scaling and all(id(point) in parts for point in curve.points)
+    ]
+    startups = [_startup_row(curve, point) for curve, point in points]
+    where = [
+        text_column("curve", "setting"),
+        whole_column("ranks", "ranks"),
+        whole_column("threads", "threads"),
+    ]
+    step_columns = [*where, milliseconds_column("step_seconds", "step"), *_PART_COLUMNS]
+    startup_columns = [
+        *where,
+        Column("startup_seconds", "start-up (s)"),
+        Column("load_seconds", "of it, data (s)"),
+    ]
+    startup_columns += [
+        Column("warmup_seconds", "warm-up (s)"),
+        Column("evaluation_seconds", "evaluation (s)"),
+    ]
+    startup_columns += [
+        Column("steady_seconds", "steady state (s)"),
+        Column("process_seconds", "process (s)"),
+    ]
+    tables = [_gap_table(curve, rows) for curve, rows in gaps]
+    tables += [
+        Table(
+            "phases",
+            "The parts of a step; steady-state time",
+            filled(step_columns, steps),
+            steps,
+            (),
+            not gaps,
+        ),
+        Table(
+            "startup",
+            "Start-up, apart from steady state",
+            filled(startup_columns, startups),
+            startups,
+            (),
+            False,
+        ),
+        Table("gap", "", (), []),
+    ]
+    explained = {(curve.name, rows[-1]["largest"]) for curve, rows in gaps}
+    findings = [_gap_finding(curve, rows[-1]) for curve, rows in gaps if rows[-1]["largest"]]
+    worst = {(row["curve"], row["bottleneck"]): row for row in sorted(steps, key=_bottleneck_share)}
+    findings += [_step_finding(row) for key, row in worst.items() if key[1] and key not in explained]
+    figures = [
+        Figure(
+            f"{curve.name}, {curve.kind}: a step in steady state. Ideal is the baseline's step, scaled; "
+            "what lies above it is the gap, and a part below zero got faster.",
+            partial(_draw, curve, rows),
+        )
+        for curve, rows in sorted(gaps, key=lambda gap: -gap[1][-1]["gap_share"])
+    ]
+    return Section("Where the time went", findings, tables, figures)
+
+
+def _step_row(curve: Curve, point: Point, parts: Mapping[str, float]) -> Row:
+    row = point.row()
+    excess = {part: parts[part] / row["step_seconds"] / much for part, much in _MUCH.items()}
+    bottleneck = max((part for part in excess if excess[part] >= 1), key=parts.__getitem__, default=None)
+    return {"curve": curve.name, **row, **parts, "bottleneck": bottleneck}
+
+
+def _bottleneck_share(row: Row) -> float:
+    return float(row.get(row["bottleneck"], 0) / row["step_seconds"])
+
+
+def _step_finding(row: Row) -> str:
+    part = row["bottleneck"]
+    share = f"{_NAMES[part]} takes {_bottleneck_share(row):.0%} of each step"
+    return f"{row['curve']}: on {count(row['ranks'], 'rank')}, {share}. {_REMEDIES[part]}"
+
+
+def _gap_row(curve: Curve, point: Point, parts: Mapping[int, Mapping[str, float]]) -> Row:
+    """Ideally, every part of the baseline's step would shrink as the work for each rank or thread does."""
+    baseline, row = curve.baseline, point.row()
+    work = point.global_batch_size / baseline.global_batch_size / curve.resources(point)
+    ideal = work * baseline.row()["step_seconds"]
+    gap = row["step_seconds"] - ideal
+    lost = {part: parts[id(point)][part] - work * parts[id(baseline)][part] for part in PARTS[:-1]}
+    lost["other"] = gap - sum(seconds for seconds in lost.values() if not math.isnan(seconds))
+    largest = max((part for part in PARTS if lost[part] > 0), key=lost.__getitem__, default=None)
+    share = gap / row["step_seconds"]
+    return {
+        **{"curve": curve.name, "scaling": curve.scaling, **row},
+        **{"ideal_seconds": ideal, "gap_seconds": gap, "gap_share": share, **lost},
+        "largest": largest if share > _SMALL_GAP else None,
+    }
+
+
+def _gap_table(curve: Curve, rows: Sequence[Row]) -> Table:
+    times = [milliseconds_column(f"{name}_seconds", name) for name in ("step", "ideal", "gap")]
+    columns = [
+        whole_column(curve.over, curve.over),
+        *times,
+        percent_column("gap_share", "gap"),
+        *_PART_COLUMNS,
+    ]
+    title = f"{curve.model}: the gap to ideal {curve.kind}, {curve.label}; steady-state time"
+    note = f"The parts add up to the gap. Baseline: {count(rows[0][curve.over], curve.over[:-1])}."
+    return Table("gap", title, filled(columns, rows), rows[1:], [note])
+
+
+def _gap_finding(curve: Curve, row: Row) -> str:
+    part = row["largest"]
+    remedy = _REMEDIES[part]
+    if part == "compute" and curve.over == "threads":
+        remedy = "The kernels cannot use so many threads: try more ranks with fewer threads each."
+    return (
+        f"{curve.name}: at {row[curve.over]} {curve.over} a step takes "
+        f"{number(1000 * row['gap_seconds'])} ms more than the ideal {number(1000 * row['ideal_seconds'])} "
+        f"ms. The largest part is {_NAMES[part]}, {number(1000 * row[part])} ms. {remedy}"
+    )
+
+
+def _startup_row(curve: Curve, point: Point) -> Row:
+    def times(run: Run) -> dict[str, float]:
+        evaluations = run.epochs.evaluation_seconds
+        return {
+            "startup_seconds": run.ranks.startup_seconds.max(),
+            "load_seconds": run.ranks.load_seconds.max(),
+            "warmup_seconds": run.steps.seconds[:, run.steps.warmup].sum(axis=1).max(),
+            "evaluation_seconds": evaluations.sum() if len(evaluations) else math.nan,
+            "steady_seconds": run.seconds(),
+            "process_seconds": run.seconds("process"),
+        }
+
+    launches = [times(run) for run in point.runs]
+    means = {key: statistics.fmean(each[key] for each in launches) for key in launches[0]}
+    return {
+        "curve": curve.name,
+        "model": curve.model,
+        "ranks": point.ranks,
+        "threads": point.threads,
+        **means,
+    }
+
+
+def _draw(curve: Curve, rows: Sequence[Row], figure: Any) -> None:
+    """As shares of each step, so that strong scaling's short steps stay legible."""
+    axes = figure.subplots()
+    places, steps = range(len(rows)), [row["step_seconds"] for row in rows]
+    above = [100 * row["ideal_seconds"] / row["step_seconds"] for row in rows]
+    below = [0.0] * len(rows)
+    handles, labels = [axes.bar(places, above, 0.6, color="#cccccc")], ["ideal"]
+    for part, colour, hatch in zip(PARTS, COLOURS, ("", "//", "..", "\\\\", "xx", "--"), strict=True):
+        shares = [100 * row[part] / step for row, step in zip(rows, steps, strict=True)]
+        if any(abs(share) > 0.05 for share in shares):
+            bottoms = [
+                up if share > 0 else down for share, up, down in zip(shares, above, below, strict=True)
+            ]
+            handles.append(
+                axes.bar(places, shares, 0.6, bottoms, color=colour, hatch=hatch, edgecolor="white", lw=0)
+            )
+            labels.append(_NAMES[part])
+            above = [up + max(0, share) for up, share in zip(above, shares, strict=True)]
+            below = [down + min(0, share) for down, share in zip(below, shares, strict=True)]
+    axes.set_xticks(places, [f"{row[curve.over]}\n{number(1000 * row['step_seconds'])} ms" for row in rows])
+    axes.set(xlabel=f"{curve.over}, and the measured step", ylabel="share of the measured step (%)")
+    axes.grid(axis="x", visible=False)
+    legend_below(figure, handles, labels)

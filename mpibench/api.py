@@ -1,0 +1,86 @@
+"""Results and their studies in Python, for notebooks. docs/reports.md describes it."""
+
+import dataclasses
+import html
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from mpibench.errors import BadInput
+from mpibench.report import exports
+from mpibench.report.content import Context, Section
+from mpibench.report.contrast import parse_baseline
+from mpibench.report.files import write_file
+from mpibench.report.output import sections_of
+from mpibench.report.text import plain, tables_by_key
+from mpibench.results.collection import Collection, collect
+from mpibench.results.run import Run
+
+__all__ = ["Report", "Run", "load_runs", "report"]
+
+Source = str | os.PathLike[str]
+
+
+class Report:
+    """Made by `report`. A notebook shows it as the page."""
+
+    def __init__(self, sections: Sequence[Section], skipped: Sequence[str]) -> None:
+        self._sections = sections
+        self.skipped: list[str] = list(skipped)
+        self.findings: list[str] = [finding for section in sections for finding in section.findings]
+        self.tables: dict[str, list[dict[str, Any]]] = plain(tables_by_key(sections))
+
+    def figures(self) -> list[tuple[str, Any]]:
+        """Each caption with its matplotlib Figure."""
+        from mpibench.report.drawing import styled
+
+        drawn = []
+        for figure in (figure for section in self._sections for figure in section.figures):
+            with styled(figure.draw) as canvas:
+                drawn.append((figure.caption, canvas))
+        return drawn
+
+    def html(self) -> str:
+        from mpibench.report.page import render_page
+
+        return render_page(self._sections, self.skipped)
+
+    def save_html(self, path: Source) -> None:
+        write_file(Path(path), self.html())
+
+    def export(
+        self, folder: Source, formats: Iterable[str] = ("png", "svg", "pdf", "md", "tex", "csv")
+    ) -> None:
+        exports.export(self._sections, Path(folder), {formats} if isinstance(formats, str) else set(formats))
+
+    def _repr_html_(self) -> str:
+        # In a frame, or the page's style would be the notebook's too.
+        style = "width: 100%; height: 80vh; border: 0"
+        return f'<iframe srcdoc="{html.escape(self.html())}" style="{style}"></iframe>'
+
+
+def load_runs(*paths: Source) -> list[Run]:
+    """From result files, timing tables and folders. An unreadable file in a folder gives a warning."""
+    collection = collect([Path(path).expanduser() for path in paths])
+    for reason in collection.skipped:
+        warnings.warn(f"skipped: {reason}", stacklevel=2)
+    return list(collection.runs)
+
+
+def report(
+    *sources: Source | Iterable[Run],
+    time: Literal["steady", "process"] = "steady",
+    baseline: str | None = None,
+    cutoff: float = 0.6,
+    target: float | None = None,
+) -> Report:
+    """The studies of `mpibench report`, over paths or over lists of runs. The keywords are its flags."""
+    if time not in ("steady", "process") or not 0 < cutoff <= 1:
+        raise BadInput('time must be "steady" or "process", and cutoff a fraction such as 0.6.')
+    paths = [Path(each).expanduser() for each in sources if isinstance(each, str | os.PathLike)]
+    given = [run for each in sources if not isinstance(each, str | os.PathLike) for run in each]
+    found = collect(paths) if paths else Collection([])
+    context = Context(time, baseline=parse_baseline(baseline), cutoff=cutoff, target=target)
+    return Report(sections_of(dataclasses.replace(found, runs=[*found.runs, *given]), context), found.skipped)

@@ -1,0 +1,44 @@
+"""Compare two sets of results point by point, and exit with 1 if the new ones are really slower.
+
+For use after a change of driver, library or machine. Launch each point several times on both sides.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from mpibench.arguments import Parser, fraction
+from mpibench.commands.report import add_clock_flag
+from mpibench.errors import MpibenchError
+from mpibench.wording import count
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = Parser("mpibench compare", __doc__)
+    parser.add_argument("old", type=Path, metavar="OLD", help="a result, a timing table or a folder")
+    parser.add_argument("new", type=Path, metavar="NEW")
+    parser.add_argument(
+        "--threshold",
+        type=fraction,
+        default=0.05,
+        metavar="X",
+        help="the slowdown that fails (default: 0.05)",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
+    add_clock_flag(parser)
+    arguments = parser.parse(argv)
+
+    from mpibench.report.content import Context
+    from mpibench.report.output import Outputs, show, warn_of_reading
+    from mpibench.report.regression import compare
+    from mpibench.results.collection import collect
+
+    old, new = collect([arguments.old]), collect([arguments.new])
+    warn_of_reading(old)
+    warn_of_reading(new)
+    section = compare(old, new, arguments.time, arguments.threshold)
+    show([section], new, Context(arguments.time), Outputs(arguments.json))
+    if worse := sum(row["regression"] for row in section.tables[0].rows):
+        raise MpibenchError(
+            f"{count(worse, 'point')} got slower by more than {arguments.threshold:.1%}, or failed."
+        )
+    return 0

@@ -1,0 +1,129 @@
+"""Tables as CSV, Markdown and LaTeX, and figures as files. Users' names stay text in each."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from mpibench.report.content import Row, Section, Table
+from mpibench.report.files import write_file
+from mpibench.report.points import Differences, identity, traits_of
+from mpibench.report.text import harmless, tables_by_key
+from mpibench.results.collection import launch_id
+from mpibench.results.run import Clock, Run
+from mpibench.results.timing_table import EXPORT_COLUMN
+
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "[": "{[}",
+    "*": "{*}",
+}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "–": "--", "×": r"$\times$"}
+_LATEX |= {"µ": r"$\mu$", "\ufffd": "?"} | {character: f"\\{character}" for character in "&%$#_{}"}
+
+
+def export(sections: Sequence[Section], folder: Path, formats: Collection[str]) -> int:
+    """Returns the number of files."""
+    files: dict[str, str | bytes] = {}
+    for section in sections:
+        stem = re.sub(r"\W+", "-", section.title.lower())
+        for n, figure in enumerate(section.figures, 1):
+            for kind in {"png", "svg", "pdf"} & set(formats):
+                from mpibench.report.drawing import render
+
+                files[f"{stem}-figure-{n}.{kind}"] = render(figure.draw, kind)
+        for n, table in enumerate((table for table in section.tables if table.shown_rows), 1):
+            texts = {"md": markdown, "tex": latex}
+            files |= {f"{stem}-table-{n}.{kind}": texts[kind](table) for kind in texts.keys() & set(formats)}
+    for key, rows in tables_by_key(sections).items() if "csv" in formats else ():
+        files |= {f"{key}.csv": as_csv({EXPORT_COLUMN: key, **row} for row in rows)} if rows else {}
+    for name, content in files.items():
+        write_file(folder / name, content)
+    return len(files)
+
+
+def tidy_rows(runs: Sequence[Run], clock: Clock) -> list[Row]:
+    """One row a launch, which is a timing table again. `variant` keeps unlike launches apart in it."""
+    traits = [traits_of(run, clock) for run in runs]
+    own_columns = {"model", "dataset", "framework", "sync", "hardware", "threads", "epochs", "jobs", "device"}
+    apart = Differences(
+        frozenset(t for t in each if t[0] not in {*own_columns, "table", "measure"}) for each in traits
+    )
+    return [
+        {
+            **identity(run, clock),
+            "jobs": run.settings.get("jobs"),
+            "device": run.settings.get("device"),
+            "link": run.settings.get("link") or run.topology.get("link_within_nodes"),
+            "variant": "; ".join(apart.of(each)),
+            "lr_scaling": run.settings.get("lr_scaling"),
+            "seed": run.settings.get("seed"),
+            "status": "complete" if run.valid else "failed",
+            "seconds": run.seconds(clock) or None,
+            "samples_per_second": run.samples_per_second(clock) if run.counts_samples else None,
+            "metric": run.metric if len(run.epochs.metric) else None,
+            "metric_value": float(run.epochs.metric[-1]) if len(run.epochs.metric) else None,
+            "flags": sorted(run.flags),
+            "started": run.started,
+            "file": run.name,
+            "launch": launch_id(run),
+        }
+        for run, each in zip(runs, traits, strict=True)
+    ]
+
+
+def as_csv(rows: Iterable[Row]) -> str:
+    listed, output = list(rows), io.StringIO()
+    writer = csv.DictWriter(output, list(dict.fromkeys(key for row in listed for key in row)))
+    writer.writeheader()
+    writer.writerows({key: _csv_cell(value) for key, value in row.items()} for row in listed)
+    return output.getvalue()
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, int):
+        return value
+    text = harmless(" ".join(map(str, value)) if isinstance(value, list) else str(value)).strip()
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "'")) else text  # or a spreadsheet would run it
+
+
+def markdown(table: Table) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", harmless(text))
+
+    lines = [
+        [escaped(column.heading) for column in table.columns],
+        ["---:" if column.numeric else ":---" for column in table.columns],
+        *([escaped(column.cell(row)) for column in table.columns] for row in table.rows),
+    ]
+    grid = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    return "\n\n".join([f"**{escaped(table.title)}**", grid, *map(escaped, table.notes)]) + "\n"
+
+
+def latex(table: Table) -> str:
+    def escaped(text: str) -> str:
+        return "".join(_LATEX.get(character, character) for character in harmless(text))
+
+    def line(cells: Iterable[str]) -> str:
+        return f"    {' & '.join(map(escaped, cells))} \\\\"
+
+    alignment = "".join("r" if column.numeric else "l" for column in table.columns)
+    return "\n".join(
+        [
+            "% Needs \\usepackage{booktabs}.",
+            "\\begin{table}",
+            "  \\centering",
+            f"  \\caption{{{escaped(' '.join([f'{table.title}.', *table.notes]))}}}",
+            f"  \\begin{{tabular}}{{{alignment}}}",
+            *("    \\toprule", line(column.heading for column in table.columns), "    \\midrule"),
+            *(line(column.cell(row) for column in table.columns) for row in table.rows),
+            *("    \\bottomrule", "  \\end{tabular}", "\\end{table}\n"),
+        ]
+    )

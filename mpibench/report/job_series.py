@@ -1,0 +1,93 @@
+"""Groups runs of independent jobs by their work and their hardware."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mpibench.report.content import Row
+from mpibench.report.points import Differences, Point, Traits, points_of
+from mpibench.report.statistics import rate
+from mpibench.results.run import Clock, Run
+
+_PER_COUNT = ("jobs", "threads")  # these follow from the number of jobs
+_WORK = ("model", "dataset", "model_file", "program", "epochs", "batch", "length", "table", "size ")
+
+
+@dataclass(frozen=True)
+class JobSeries:
+    model: str
+    label: str
+    on_gpus: bool
+    rows: Sequence[Row]  # by the number of jobs
+    points: Sequence[Point]
+
+    @property
+    def best(self) -> Row:
+        return max(self.rows, key=lambda row: row["jobs_per_hour"])
+
+
+def job_series(runs: Sequence[Run], clock: Clock) -> list[list[JobSeries]]:
+    """The series of each inner list do the same work, so their times may be compared."""
+    by_length = defaultdict(list)
+    for run in runs:
+        if "jobs" in run.settings and run.seconds(clock) > 0:
+            by_length[run.measured_steps if clock == "steady" else len(run.steps.warmup)].append(run)
+    alike: dict[Traits, list[Point]] = defaultdict(list)
+    for length, members in by_length.items():
+        for point in points_of(members, clock):
+            alike[
+                point.without(*_PER_COUNT) | {("batch", str(point.batch_size)), ("length", str(length))}
+            ].append(point)
+    apart = Differences(alike)
+    same_work = defaultdict(list)
+    for traits, points in alike.items():
+        points.sort(key=lambda point: (point.ranks, point.threads))
+        run = points[0].first
+        words = [
+            word
+            for word in apart.of(traits)
+            if not word.startswith(("model=", "hardware=", "processor=", "device="))
+        ]
+        label = ", ".join(filter(None, [run.hardware_name, *words])) or "one node"
+        series = JobSeries(
+            run.model, label, run.on_gpus, [_row(point, points[0]) for point in points], points
+        )
+        same_work[frozenset(trait for trait in traits if trait[0].startswith(_WORK))].append(series)
+    return list(same_work.values())
+
+
+def overtaking(same_work: Sequence[JobSeries]) -> list[Row]:
+    """For each pair, the fewest jobs at which the CPUs beat the GPU at its best; None if they never do."""
+    return [
+        {
+            "model": cpu.model,
+            "cpu": cpu.label,
+            "gpu": gpu.label,
+            "jobs": next(
+                (r["jobs"] for r in cpu.rows if r["jobs_per_hour"] > gpu.best["jobs_per_hour"]), None
+            ),
+        }
+        for cpu in same_work
+        for gpu in same_work
+        if gpu.on_gpus and not cpu.on_gpus
+    ]
+
+
+def _row(point: Point, fewest: Point) -> Row:
+    memory = max(float(run.ranks.peak_memory_bytes.max()) for run in point.runs)
+    times = [run.seconds(point.asked_clock) for run in point.runs]
+    return {
+        **{
+            key: value
+            for key, value in point.row().items()
+            if key in ("model", "hardware", "clock", "threads")
+        },
+        "jobs": point.ranks,
+        "repeats": len(point.runs),
+        "slowest_seconds": point.seconds,
+        "amortised_seconds": point.seconds / point.ranks,
+        **rate(times).times(3600 * point.ranks).fields("jobs_per_hour"),
+        "efficiency": fewest.seconds / point.seconds,
+        "peak_memory_bytes": None if math.isnan(memory) else int(memory),
+    }

@@ -1,0 +1,152 @@
+"""Groups runs by what affects learning, and not speed, and finds when each reached a target."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpibench.report.points import Differences, Traits
+from mpibench.results.run import INVALIDATING, Clock, Run
+from mpibench.wording import count
+
+_RECIPE = (
+    *("optimizer", "lr", "base_batch_size", "lr_warmup_epochs", "lr_schedule", "momentum", "weight_decay"),
+    *("clip_norm", "precision", "compression", "accumulate"),
+)
+RULE_NAMES = {"none": "fixed rate", "linear": "linear rule", "sqrt": "square-root rule"}
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The launches of one recipe at one batch size."""
+
+    global_batch_size: int
+    batch_size: int
+    runs: tuple[Run, ...]
+
+    @property
+    def seeds(self) -> list[Run]:
+        """One launch of each: a repeat learns the same again. A diverged one stands for its seed."""
+        ordered = sorted(self.runs, key=diverged)
+        return list({run.settings.get("seed", id(run)): run for run in ordered}.values())
+
+
+@dataclass(frozen=True)
+class Line:
+    rule: str
+    recipe: Traits
+    label: str
+    batches: tuple[Batch, ...]
+
+
+@dataclass(frozen=True)
+class Study:
+    """Lines that train one model on one data set for one budget."""
+
+    name: str
+    budget: str
+    lines: tuple[Line, ...]
+    target: float
+    example: Run  # with a metric, if any has one
+
+    def better(self, first: float, second: float) -> float:
+        """By how much."""
+        return first - second if self.example.higher_is_better else second - first
+
+
+def diverged(run: Run) -> bool:
+    judged = len(run.epochs.metric) and np.isfinite(run.epochs.metric).all()
+    return any(name in run.flags for name in INVALIDATING) or not judged
+
+
+def learning_studies(runs: Sequence[Run], target: float | None) -> list[Study]:
+    panels: dict[tuple[Traits, str], list[Run]] = defaultdict(list)
+    for run in runs:
+        together = (run.sync != "none" or run.world_size == 1) and "jobs" not in run.settings
+        # A run of so many steps was last judged somewhere before its end.
+        judged = run.settings.get("epochs") or (len(run.epochs.metric) and "steps" not in run.settings)
+        if together and judged and run.measured_steps and run.status == "complete":
+            panels[_work(run), _budget(run)].append(run)
+    apart = Differences(work - {("model", dict(work)["model"])} for work, _ in panels)
+    studies = []
+    for (work, budget), members in sorted(panels.items(), key=lambda item: (sorted(item[0][0]), item[0][1])):
+        if not (sound := [run for run in members if not diverged(run)]):
+            continue  # the list of flagged runs has them
+        dataset = sound[0].settings.get("dataset", "unnamed")
+        name = f"{sound[0].model} on {dataset}{' data' * (dataset == 'synthetic')}"
+        extra = [word for word in apart.of(work) if not word.startswith(("dataset=", "metric="))]
+        goal = _usual_target(sound) if target is None else target
+        studies.append(Study(", ".join([name, *extra]), budget, _lines(members), goal, sound[0]))
+    return studies
+
+
+def steps_to(target: float, run: Run) -> float | None:
+    """Interpolated between evaluations. If the first one already meets the target, it is an upper bound."""
+    metric, steps = run.epochs.metric, run.epochs.end_step
+    reached = np.flatnonzero(metric >= target if run.higher_is_better else metric <= target)
+    if diverged(run) or not len(reached):
+        return None
+    if (at := reached[0]) == 0:
+        return float(steps[0])
+    share = (target - metric[at - 1]) / (metric[at] - metric[at - 1])
+    return float(steps[at - 1] + share * (steps[at] - steps[at - 1]))
+
+
+def seconds_to(steps: float, run: Run, clock: Clock) -> float:
+    training = steps * run.seconds() / run.measured_steps
+    if clock == "steady":
+        return training
+    evaluating = np.nansum(run.epochs.evaluation_seconds[run.epochs.end_step <= steps])
+    return float(run.ranks.startup_seconds.max() + training + evaluating)
+
+
+def _work(run: Run) -> Traits:
+    work = {"model": run.model, "dataset": run.settings.get("dataset"), "metric": run.metric}
+    work |= {"model_file": run.workload.get("file_digest")}
+    work |= {f"size {name}": value for name, value in run.settings.get("size", {}).items()}
+    if work["dataset"] in ("images", "text", "sparse"):
+        work["train_samples"] = run.data.get("train_samples")
+    return frozenset((name, str(value)) for name, value in work.items() if value is not None)
+
+
+def _budget(run: Run) -> str:
+    epochs, size = run.settings.get("epochs") or len(run.epochs.metric), run.settings.get("epoch_size")
+    return count(epochs, "epoch") + (f" of {size:,} samples" if size else "")
+
+
+def _lines(runs: Sequence[Run]) -> tuple[Line, ...]:
+    members: dict[tuple[str, Traits], list[Run]] = defaultdict(list)
+    at_base: dict[Traits, list[Run]] = defaultdict(list)  # where every rule gives the same rate
+    for run in runs:
+        values = {name: run.settings[name] for name in _RECIPE if name in run.settings}
+        recipe = frozenset((name, str(v)) for name, v in (values | {"framework": run.framework}).items())
+        line = members[run.settings.get("lr_scaling", ""), recipe]
+        is_base = run.global_batch_size == run.settings.get("base_batch_size")
+        (at_base[recipe] if is_base else line).append(run)
+    apart = Differences(recipe for _, recipe in members)
+    order = [*RULE_NAMES, ""]
+    lines = []
+    for rule, recipe in sorted(
+        members, key=lambda key: (sorted(key[1]), key[0] not in order or order.index(key[0]))
+    ):
+        batches = defaultdict(list)
+        for run in [*at_base[recipe], *members[rule, recipe]]:
+            batches[run.global_batch_size, run.batch_size].append(run)
+        label = ", ".join(filter(None, [RULE_NAMES.get(rule, rule), *apart.of(recipe)])) or "own rate"
+        lines.append(Line(rule, recipe, label, tuple(Batch(*k, tuple(batches[k])) for k in sorted(batches))))
+    return tuple(lines)
+
+
+def _usual_target(runs: Sequence[Run]) -> float:
+    """A little short of what the median run reached at its best, to two digits."""
+    if runs[0].higher_is_better:
+        best = 0.98 * statistics.median(run.epochs.metric.max() for run in runs)
+    else:
+        best = 1.05 * statistics.median(run.epochs.metric.min() for run in runs)
+    if best <= 0:
+        return float(best)
+    unit = 10.0 ** (math.floor(math.log10(best)) - 1)
+    return round(unit * (math.floor if runs[0].higher_is_better else math.ceil)(best / unit), 12)

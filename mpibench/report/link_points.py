@@ -1,0 +1,59 @@
+"""Groups launches of `mpibench comm` that measured the same thing."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mpibench.report.points import Differences
+from mpibench.results.comm import CommRun
+from mpibench.wording import count
+
+
+@dataclass(frozen=True)
+class LinkPoint:
+    """Sets of GPUs with one link count as repeats of it."""
+
+    label: str
+    runs: tuple[CommRun, ...]
+
+    @property
+    def first(self) -> CommRun:
+        return self.runs[0]
+
+    def seconds(self, collective: str) -> dict[int, list[float]]:
+        """For each size, each launch's time."""
+        times = defaultdict(list)
+        for run in self.runs:
+            if sizes := run.collectives.get(collective):
+                for size_bytes, seconds in zip(sizes.bytes.tolist(), sizes.seconds.tolist(), strict=True):
+                    times[size_bytes].append(seconds)
+        return dict(sorted(times.items()))
+
+
+def link_name(run: CommRun) -> str:
+    return str(run.settings.get("link") or run.topology.get("link") or "unknown link")
+
+
+def link_points(comms: Sequence[CommRun]) -> list[LinkPoint]:
+    alike = defaultdict(list)
+    for run in comms:
+        if run.collectives and "wrong_values" not in run.flags:
+            traits: dict[str, object] = {
+                "library": run.sync,
+                "device": run.device,
+                "hardware": run.hardware_name,
+            }
+            traits |= {name: run.exchange.get(name) for name in ("interface", "staged_through_host")}
+            traits |= {"tuning": run.settings.get("tuning"), "mpi": run.software.get("mpi")}
+            traits |= {name: v for name, v in run.environment.items() if name.startswith(("NCCL_", "UCX_"))}
+            known = frozenset((name, str(value)) for name, value in traits.items() if value)
+            alike[run.nodes, run.world_size, link_name(run), known].append(run)
+    apart = Differences(key[-1] for key in alike)
+    return [
+        LinkPoint(
+            ", ".join([link, f"{ranks} ranks on {count(nodes, 'node')}", *apart.of(traits)]), tuple(runs)
+        )
+        for (nodes, ranks, link, traits), runs in sorted(
+            alike.items(), key=lambda i: (i[0][:3], sorted(i[0][3]))
+        )
+    ]

@@ -1,0 +1,115 @@
+"""Looks within one run for slow ranks, shared cores, drift and an unfinished warm-up.
+
+Each test asks for an effect that is both large and steady, as a false alarm sends someone after a sound node.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpibench.hardware.cores import parse_cpu_list
+from mpibench.results.run import Run
+
+_LEAST_STEPS = 5
+_MAD_TO_SIGMA = 1.4826
+
+
+@dataclass(frozen=True)
+class SlowRank:
+    rank: int
+    seconds: float  # a step, before the exchange
+    typical_seconds: float
+    phase: str
+
+
+def before_exchange(run: Run, ranks: slice) -> np.ndarray:
+    """[ranks, measured steps]. Steps last equally long everywhere, so only this part shows a straggler."""
+    return np.asarray(
+        run.measured(run.steps.compute[ranks]) + np.nan_to_num(run.measured(run.steps.data[ranks]))
+    )
+
+
+def slow_ranks(run: Run) -> list[SlowRank]:
+    """The slowest first."""
+    data, compute = (np.nan_to_num(run.rank_phase_seconds[phase]) for phase in ("data", "compute"))
+    own = data + compute
+    if run.world_size < 2 or run.measured_steps < _LEAST_STEPS or not compute.all():
+        return []
+    typical = int(np.argsort(own)[(len(own) - 1) // 2])  # of two ranks, the faster
+    scatter = _MAD_TO_SIGMA * np.median(np.abs(own - own[typical]))
+    # Among a few ranks the scatter is unknown, and two cores of a busy host may well differ by a fifth.
+    margin = max(0.1 * own[typical], 5 * scatter) if len(own) >= 8 else 0.25 * own[typical]
+    margin = max(margin, 0.03 * run.seconds() / run.measured_steps)
+    reference = before_exchange(run, slice(typical, typical + 1))
+    slow = []
+    for rank in sorted(np.flatnonzero(own - own[typical] > margin).tolist(), key=lambda rank: -own[rank]):
+        excess = before_exchange(run, slice(rank, rank + 1)) - reference
+        if excess.mean() > 4 * excess.std() / np.sqrt(excess.size):  # and not through one long step
+            phase = "data" if data[rank] - data[typical] > compute[rank] - compute[typical] else "compute"
+            slow.append(SlowRank(rank, float(own[rank]), float(own[typical]), phase))
+    return slow
+
+
+def shared_cores(run: Run) -> dict[int, str]:
+    """The evidence for each rank whose core, or its sibling hyperthread, served something outside the job."""
+    ranks, wall = run.ranks, run.seconds()
+    if wall < 1:  # the kernel counts in hundredths of a second
+        return {}
+    neighbours = defaultdict(list)
+    for rank in np.flatnonzero(np.isfinite(ranks.cpus_busy_seconds)).tolist():
+        neighbours[ranks.host[rank], parse_cpu_list(ranks.cpus[rank])].append(rank)
+    masks_with = Counter((host, cpu) for host, mask in neighbours for cpu in mask)
+    evidence = {}
+    for (host, mask), members in neighbours.items():
+        if any(masks_with[host, cpu] > 1 for cpu in mask):  # the job's other ranks would pass for strangers
+            continue
+        busy = ranks.cpus_busy_seconds[members].min()
+        foreign = (busy - ranks.cpu_seconds[members].sum()) / (len(mask) * wall)
+        if foreign > 0.2 and busy > 0.9 * len(mask) * wall:  # with CPUs to spare, strangers take nothing
+            for rank in members:
+                own, switches = ranks.cpu_seconds[rank] / wall, ranks.involuntary_switches[rank] / wall
+                evidence[rank] = (
+                    f"other work took {foreign:.0%} of its CPUs; each second it had {own:.2f} s of CPU time "
+                    f"and {switches:,.0f} involuntary switches"
+                )
+    for rank in np.flatnonzero(ranks.sibling_busy_seconds > 0.25 * wall).tolist():
+        share = min(1, ranks.sibling_busy_seconds[rank] / wall)
+        words = f"its sibling hyperthreads outside the job were {share:.0%} busy"
+        evidence[rank] = f"{evidence[rank]}; {words}" if rank in evidence else words
+    return evidence
+
+
+def step_seconds(run: Run) -> np.ndarray:
+    """Each measured step, as a mean over ranks."""
+    return np.asarray(run.measured(run.steps.seconds).mean(axis=0, dtype=np.float64))
+
+
+def unfinished_warmup(steps: np.ndarray) -> tuple[int, float] | None:
+    """How many of the first measured steps were still slow, and by what fraction they raise the mean."""
+    if len(steps) < 2 * _LEAST_STEPS:
+        return None
+    later = steps[len(steps) // 2 :]
+    usual = np.median(later)
+    limit = max(
+        1.3 * usual, usual + 6 * _MAD_TO_SIGMA * np.median(np.abs(later - usual)), np.quantile(later, 0.9)
+    )
+    slow = int(np.argmin(steps > limit))
+    bias = steps.mean() / steps[slow:].mean() - 1
+    return (slow, float(bias)) if bias > 0.05 else None
+
+
+def drift(steps: np.ndarray) -> float | None:
+    """The change from the first fifth of the steps to the last, if it is large and goes one way."""
+    if len(steps) < 10 * _LEAST_STEPS:
+        return None
+    fifths = np.array_split(steps, 5)
+    medians = np.array([np.median(fifth) for fifth in fifths])
+    scatter = _MAD_TO_SIGMA * np.median(
+        [np.median(np.abs(f - m)) for f, m in zip(fifths, medians, strict=True)]
+    )
+    change = medians[-1] - medians[0]
+    one_way = (np.diff(medians) * np.sign(change) > -0.05 * abs(change)).all()
+    return (
+        float(change / medians[0]) if one_way and abs(change) > max(0.15 * medians[0], 3 * scatter) else None
+    )

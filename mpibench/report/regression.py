@@ -1,0 +1,185 @@
+"""Matches the points of two sets of results, across changed software and hardware, and judges the change."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+
+from mpibench.errors import BadInput
+from mpibench.report.content import (
+    CLOCK_NAMES,
+    Column,
+    Row,
+    Section,
+    Table,
+    filled,
+    text_column,
+    whole_column,
+)
+from mpibench.report.points import Differences, Point, Traits, grouped, identity, points_of
+from mpibench.report.statistics import ratio_of_means, verdict
+from mpibench.results.collection import Collection
+from mpibench.results.failure import Failure
+from mpibench.results.run import Clock, Run
+from mpibench.wording import count
+
+UNREPEATED_THRESHOLD = 0.25  # without an interval, only a slowdown this large counts as real
+_COLUMNS = (
+    text_column("point", "point"),
+    whole_column("old_repeats", "old launches"),
+    whole_column("new_repeats", "new"),
+    Column("old_seconds", "old (s)"),
+    Column("new_seconds", "new (s)"),
+    Column("old_samples_per_second", "old samples/s"),
+    Column("new_samples_per_second", "new samples/s"),
+    Column("change", "change in speed", "{:+.1%}".format),
+    text_column("verdict", "verdict"),
+)
+
+
+def compare(old: Collection, new: Collection, clock: Clock, threshold: float) -> Section:
+    """Its first table has a row for each point that both sides have."""
+    before, after = points_of(old.runs, clock), points_of(new.runs, clock)
+    names = _names([*before, *after])
+    pairs, before, after = _matched(before, after)
+    broken, before, _ = _matched(before, grouped([run for run in new.runs if not run.valid], clock))
+    failed = [point for point, _ in broken] + [p for p in before if any(_is_of(f, p) for f in new.failures)]
+    rows = [_row(names[id(first)], first, second, threshold) for first, second in pairs]
+    rows += [
+        {
+            "point": names[id(point)],
+            **identity(point.first, clock),
+            "change": None,
+            "verdict": "failed",
+            "regression": True,
+        }
+        for point in failed
+    ]
+    if not rows:
+        raise BadInput(
+            "no point is on both sides: they differ in model, settings or size. See `mpibench report`."
+        )
+    alone = [
+        {"point": names[id(point)], "only_in": side}
+        for side, points in (("old", before), ("new", after))
+        for point in points
+        if not any(point is other for other in failed)
+    ]
+    changed = _changed(
+        [run for point, _ in pairs for run in point.runs], [r for _, p in pairs for r in p.runs]
+    )
+    clocks = " and ".join(sorted({CLOCK_NAMES[row["clock"]] for row in rows}))
+    notes = [
+        f"A point fails if it is over {threshold:.1%} slower, and its 95% interval lies wholly below zero."
+    ]
+    if any(row["change"] is not None and row["change_low"] is None for row in rows):
+        notes.append(f"One launch gives no interval; there, a loss over {UNREPEATED_THRESHOLD:.0%} fails.")
+    tables = [
+        Table("changes", f"New against old; {clocks}", filled(_COLUMNS, rows), rows, notes),
+        Table(
+            "differences",
+            "What differed",
+            [text_column(k, k) for k in ("kind", "name", "old", "new")],
+            changed,
+        ),
+        Table(
+            "unmatched",
+            "On one side only",
+            [text_column("point", "point"), text_column("only_in", "in")],
+            alone,
+        ),
+    ]
+    findings = [f"{row['point']}: {row.get('finding', 'it now fails')}." for row in rows if row["regression"]]
+    return Section("Change", findings or [f"No real slowdown in {count(len(rows), 'point')}."], tables)
+
+
+def _work(point: Point) -> Traits:
+    """Without what an upgrade or a move changes."""
+    machine = {"processor", "hardware", "shared_nodes", "measure", *point.first.environment}
+    traits = {(n, v) for n, v in point.traits if n not in machine and not n.endswith(" version")}
+    size = {"ranks": point.ranks, "nodes": point.nodes, "global batch": point.global_batch_size}
+    return frozenset(traits | {(name, str(value)) for name, value in size.items() if value})
+
+
+def _matched(
+    before: Sequence[Point], after: Sequence[Point]
+) -> tuple[list[tuple[Point, Point]], list[Point], list[Point]]:
+    """From exact matches to loose ones; a match must be the only one. Also returns those left over."""
+    keys: list[Callable[[Point], Hashable]] = [
+        lambda p: (_work(p), p.layout, p.traits),
+        lambda p: (
+            _work(p),
+            replace(p.layout, network=""),
+            frozenset(t for t in p.traits if " version" not in t[0]),
+        ),
+        lambda p: (_work(p), p.layout.gpus, p.layout.link, p.first.hardware_name),
+        lambda p: (_work(p), p.layout.gpus),
+    ]
+    pairs = []
+    for key in keys:
+        sides: dict[Hashable, tuple[list[Point], list[Point]]] = defaultdict(lambda: ([], []))
+        for side, points in enumerate((before, after)):
+            for point in points:
+                sides[key(point)][side].append(point)
+        found = [(old[0], new[0]) for old, new in sides.values() if len(old) == len(new) == 1]
+        pairs += [
+            (a, b) for a, b in found if not b.first.valid or a.first.counts_samples == b.first.counts_samples
+        ]
+        taken = {id(point) for pair in pairs for point in pair}
+        before, after = ([point for point in points if id(point) not in taken] for points in (before, after))
+    return pairs, list(before), list(after)
+
+
+def _names(points: Sequence[Point]) -> dict[int, str]:
+    def described(point: Point) -> Traits:
+        place = {"link": point.first.settings.get("link"), "gpus": point.first.settings.get("gpus")}
+        traits = point.traits | _work(point) | {(name, str(value)) for name, value in place.items() if value}
+        return frozenset(trait for trait in traits if trait[0] != "model" and " version" not in trait[0])
+
+    apart = Differences(map(described, points))
+    return {id(point): ", ".join([point.first.model, *apart.of(described(point))]) for point in points}
+
+
+def _is_of(failure: Failure, point: Point) -> bool:
+    known = dict(_work(point)) | {"batch_size": str(point.batch_size), "target": point.first.hardware_name}
+    return all(known.get(name, str(given)) == str(given) for name, given in failure.values.items())
+
+
+def _row(name: str, old: Point, new: Point, threshold: float) -> Row:
+    speed = ratio_of_means(old.seconds_per_sample, new.seconds_per_sample)
+    if speed.low is None or speed.high is None:
+        word, real = "unconfirmed", 1 - speed.value > UNREPEATED_THRESHOLD
+    else:
+        word = "slower" if speed.high < 1 else "faster" if speed.low > 1 else "no detectable change"
+        real = speed.high < 1
+    regression = real and 1 - speed.value > threshold
+    return {
+        "point": name,
+        **identity(new.first, new.asked_clock),
+        **{
+            f"{side}_{key}": point.row()[key]
+            for key in ("repeats", "seconds", "samples_per_second")
+            for side, point in (("old", old), ("new", new))
+        },
+        **{key: value and value - 1 for key, value in speed.fields("change").items()},
+        "verdict": "regression" if regression else word,
+        "regression": regression,
+        "finding": verdict(speed, "new", "old"),
+    }
+
+
+def _changed(old: Sequence[Run], new: Sequence[Run]) -> list[Row]:
+    values: dict[tuple[str, str], tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
+    for side, runs in enumerate((old, new)):
+        for run in runs:
+            hardware = {name: run.hardware.get(name) for name in ("cpu", "sockets", "cores", "memory_bytes")}
+            hardware |= {"processor": run.processors, "name": run.settings.get("hardware")}
+            trees = {"software": run.software, "hardware": hardware, "environment": run.environment}
+            trees |= {"tuning": run.tuning, "exchange": run.exchange}
+            for kind, tree in trees.items():
+                for name, value in tree.items():
+                    values[kind, name][side].update([str(value)] if value not in (None, "") else [])
+    return [
+        {"kind": kind, "name": name, "old": "; ".join(sorted(a)) or None, "new": "; ".join(sorted(b)) or None}
+        for (kind, name), (a, b) in sorted(values.items())
+        if a != b
+    ]

@@ -1,0 +1,123 @@
+"""Reads a timing table: older or published measurements, one launch a row. Each row becomes a Run."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpibench.errors import BadInput
+from mpibench.results.run import Epochs, Ranks, Reported, Run, Steps
+from mpibench.results.table_cells import Notation, Sheet, is_missing, parse_number, split_sheet
+from mpibench.settings import Settings
+from mpibench.user_files import read_text
+
+LIMIT_BYTES, MOST_ROWS = 2**23, 20_000
+EXPORT_COLUMN = "mpibench_table"  # marks a report's own table, which holds no launches
+
+_MEASURES = ("seconds", "samples_per_second")
+_COUNTS = ("ranks", "nodes", "threads", "batch_size", "global_batch_size", "jobs", "steps")
+_NUMBERS = (*_MEASURES, "epochs", "metric_value")
+_KNOWN = {*Settings.__struct_fields__, *_COUNTS, *_NUMBERS, "clock", "metric", "variant", "launch", "status"}
+_REMARKS = re.compile(r"repeat|rep|run|trial|id|notes?|comments?|remarks?|source|date|started|file|flags")
+
+
+class Exported(BadInput):
+    pass
+
+
+def read_timing_table(path: Path) -> tuple[list[Run], list[str]]:
+    """Also returns notes on how it was read."""
+    text = read_text(path, LIMIT_BYTES)
+    if text.startswith(EXPORT_COLUMN):
+        raise Exported(f"{path} was exported from a report, and holds no launches. Use --csv for those.")
+    try:
+        sheet = split_sheet(text, "model")
+        if not set(_MEASURES) & set(sheet.columns):
+            raise BadInput("it needs a column seconds or samples_per_second.")
+        if not 0 < len(sheet.rows) <= MOST_ROWS:
+            raise BadInput(f"it has {len(sheet.rows):,} rows, and must have 1 to {MOST_ROWS:,}.")
+        rows = _values(sheet)
+        others = [name for name in sheet.columns if name not in _KNOWN and not _REMARKS.fullmatch(name)]
+        telling = [name for name in others if _tells_apart(name, rows)]
+        runs = [_run(path, line, row, telling) for line, row in rows.items()]
+    except BadInput as error:
+        raise BadInput(f"{path} is not a timing table that can be read: {error}") from None
+    unused = [name for name in others if name not in telling]
+    return runs, [f"{path}: ignored the columns {', '.join(unused)}."] * bool(unused)
+
+
+def _values(sheet: Sheet) -> dict[int, dict[str, Any]]:
+    """Without empty cells. A name is spelled as it first was, whatever its letter case later."""
+    cells = [row.get(name, "") for row in sheet.rows.values() for name in (*_NUMBERS, *_COUNTS)]
+    notation = Notation.of((cell for cell in cells if not is_missing(cell)), sheet.delimiter)
+    spellings: dict[tuple[str, str], str] = {}
+    rows: dict[int, dict[str, Any]] = {line: {} for line in sheet.rows}
+    for line, row in sheet.rows.items():
+        for name, cell in row.items():
+            if name not in (*_NUMBERS, *_COUNTS):
+                if cell:
+                    rows[line][name] = spellings.setdefault((name, cell.casefold()), cell)
+            elif not is_missing(cell) and not (name == "metric_value" and not cell.strip("0.,")):
+                try:
+                    value = parse_number(cell, notation, whole=name in _COUNTS)
+                except ValueError as error:
+                    raise BadInput(f"on line {line}, {name} '{cell[:40]}' {error}.") from None
+                rows[line][name] = int(value) if name in _COUNTS or value.is_integer() else value
+    return rows
+
+
+def _tells_apart(name: str, rows: Mapping[int, Mapping[str, Any]]) -> bool:
+    """Whether rows would pass for repeats without this unknown column. Fractions are mere figures."""
+    if any(re.fullmatch(r"-?\d*[.,]\d+ ?%?|\d+ ?%", row.get(name, "")) for row in rows.values()):
+        return False
+    values = defaultdict(set)
+    for row in rows.values():
+        known = _KNOWN - {*_MEASURES, "metric_value", "launch", "status", "seed"}
+        values[frozenset(item for item in row.items() if item[0] in known)].add(row.get(name))
+    return any(len(each) > 1 for each in values.values())
+
+
+def _run(path: Path, line: int, row: Mapping[str, Any], telling: list[str]) -> Run:
+    if "model" not in row:
+        raise BadInput(f"line {line} has no model. Fill every row in, also where cells were merged.")
+    ranks = row.get("ranks") or row.get("jobs") or row.get("nodes", 1)
+    if row.get("nodes", 1) > ranks:
+        raise BadInput(f"line {line} has more nodes than ranks. The column ranks counts those of all nodes.")
+    seconds, rate = (row.get(name) and float(row[name]) for name in _MEASURES)
+    kept = {*Settings.__struct_fields__, "variant", "launch", *telling} - {"size", "gpus", "output"}
+    metric = row.get("metric", "quality")
+    quality = np.array([row["metric_value"]] if "metric_value" in row else [], float)
+    return Run(
+        status=row.get("status", "complete").lower() if seconds or rate else "failed",
+        model=row["model"],
+        framework=row.get("framework", ""),
+        sync=row.get("sync", ""),
+        world_size=ranks,
+        global_batch_size=row.get("global_batch_size") or row.get("batch_size", 0) * ranks,
+        learning_rate=math.nan,
+        parameters=0,
+        started="",
+        command="",
+        steps=Steps.none(1),
+        epochs=Epochs(quality, np.zeros(len(quality), int), quality * math.nan),
+        ranks=Ranks.from_columns(1, {"threads": row.get("threads", 1)}),
+        metric=metric,
+        higher_is_better=metric.lower() not in ("perplexity", "loss"),
+        settings={name: value for name, value in row.items() if name in kept},
+        **dict.fromkeys(("workload", "data", "exchange", "tuning", "software"), _NOTHING),
+        **dict.fromkeys(("hardware", "scheduler", "environment", "flags"), _NOTHING),
+        path=path,
+        reported=Reported(line, seconds, rate, row.get("nodes"), row.get("threads"), _clock(row)),
+    )
+
+
+def _clock(row: Mapping[str, Any]) -> str:
+    clock = str(row.get("clock", "")).lower()
+    return clock if clock in ("steady", "process") else "reported"
+
+
+_NOTHING: Any = {}

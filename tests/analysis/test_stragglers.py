@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+from tests.support.runs import planted, with_phases, with_ranks
+from tests.support.studies import findings, rows
+
+
+def noisy(ranks, seed=0, steps=100):
+    random = np.random.default_rng(seed)
+    return random.lognormal(0, 0.08, (ranks, steps)) * random.normal(1, 0.02, (ranks, 1))
+
+
+def run_with(compute, **phases):
+    ranks, steps = compute.shape
+    return with_phases(planted(ranks, nodes=max(1, ranks // 4)), steps=steps, compute=compute, **phases)
+
+
+@pytest.mark.parametrize(("ranks", "factor", "host"), [(2, 1.5, "n0"), (512, 1.2, "n127")])
+def test_a_slow_rank_is_named_though_all_steps_last_equally_long(ranks, factor, host):
+    compute = noisy(ranks)
+    compute[-1] *= factor
+    run = run_with(compute)
+    assert np.ptp(run.steps.seconds, axis=0).max() < 1e-5
+    assert rows([run], "stragglers", "rank", "host", "phase") == [(ranks - 1, host, "compute")]
+
+
+def test_a_rank_with_slow_storage_is_slow_in_data():
+    assert rows([run_with(noisy(3), data=[[0], [0.7], [0]])], "stragglers", "rank", "phase") == [(1, "data")]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 8, 64])
+def test_calm_runs_raise_no_alarm(ranks):
+    runs = [run_with(noisy(ranks, seed)) for seed in range(25)]
+    assert rows(runs, "stragglers") == rows(runs, "noise") == []
+
+
+def test_one_long_step_makes_no_straggler():
+    compute = noisy(4)
+    compute[2, 50] = 60
+    assert rows([run_with(compute)], "stragglers") == []
+
+
+def test_drift_and_an_unfinished_warm_up_are_told_apart():
+    warming = noisy(2)
+    warming[:, :3] *= [8, 4, 2]
+    assert rows([run_with(warming)], "noise", "kind") == [("unfinished_warmup",)]
+    assert "--warmup-steps 5" in findings([run_with(warming)])
+    assert rows([run_with(noisy(2) * np.linspace(1, 1.6, 100))], "noise", "kind") == [("drift",)]
+
+
+def test_a_shared_core_and_a_busy_sibling_are_each_evidence():
+    run = with_ranks(
+        planted(4),  # ten seconds
+        cpus=["0", "1", "2", "3-7"],
+        cpu_seconds=[9.9, 5, 9.9, 10],
+        cpus_busy_seconds=[10, 10, 10, 25],  # the last has strangers too, but CPUs to spare
+        involuntary_switches=[10, 2500, 10, 10],
+        sibling_busy_seconds=[0.1, 0, 9, np.nan],
+    )
+    (one, shared), (two, sibling) = rows([run], "noise", "rank", "explanation")
+    assert (one, two) == (1, 2)
+    assert "other work took 50% of its CPUs" in shared
+    assert "250 involuntary switches" in shared
+    assert "sibling hyperthreads outside the job were 90% busy" in sibling
