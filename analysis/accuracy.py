@@ -74,7 +74,7 @@ def _row(each: Study, line: Line, batch: Batch, clock: Clock) -> Row:
         "quality": statistics.fmean(final) if final else None,
         "quality_low": min(final) if len(final) > 1 else None,
         "quality_high": max(final) if len(final) > 1 else None,
-        **{"target": each.target, "reached": len(reached), "clock": clock},
+        **{"target": each.target, "reached": None if seeds[0].reported else len(reached), "clock": clock},
         "steps_to_target": steps if np.isfinite(steps) else None,
         "seconds_to_target": seconds if np.isfinite(seconds) and same_speed else None,
         "upper_bound": any(steps == run.epochs.end_step[0] for run, steps in reached),
@@ -100,6 +100,7 @@ def _table(each: Study, rows: Sequence[Row], clock: Clock) -> Table:
         f"The target is {metric_value(metric, each.target)} (--target). "
         f"Steps and {CLOCK_NAMES[clock]} to it are medians over all seeds, interpolated between evaluations.",
     ]
+    notes = notes[:1] if each.example.reported else notes
     if early := sorted({row["global_batch_size"] for row in rows if row["upper_bound"]}):
         notes.append(f"At batch {', '.join(map(str, early))} the first evaluation met it: upper bounds.")
     return Table("accuracy", f"{each.name}: {metric} after {each.budget}", filled(columns, rows), rows, notes)
@@ -155,7 +156,7 @@ def _draw_batches(each: Study, lines: _Lines, figure: Any) -> None:
         plot_rows(steps, rows, "global_batch_size", "steps_to_target")
         missed = (
             (quality, 0.03 + 0.05 * n, [row for row in rows if row["diverged"]]),
-            (steps, 0.97 - 0.05 * n, [row for row in rows if row["reached"] < row["seeds"]]),
+            (steps, 0.97 - 0.05 * n, [row for row in rows if row["reached"] not in (None, row["seeds"])]),
         )
         for axes, height, marked in missed:
             places = [row["global_batch_size"] for row in marked]

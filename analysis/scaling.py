@@ -1,6 +1,6 @@
 """Strong and weak scaling over ranks, nodes and threads: speedup and efficiency against the smallest run."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
 
@@ -53,12 +53,15 @@ def study(runs: Sequence[Run], context: Context) -> Section:
         Table("scaling_summary", "", (), summaries),
     ]
     findings = [_finding(*line, summary) for line, summary in zip(lines, summaries, strict=True)]
-    if len(alone) > 1 or (alone and lines):
+    sizes = Counter(model for model, _, _ in {(row["model"], row["ranks"], row["threads"]) for row in alone})
+    on_curves = {curve.model for curve, _ in lines}
+    # Points of one size were made to be compared, and not to be scaled.
+    if stray := [row for row in alone if sizes[row["model"]] > 1 or row["model"] in on_curves]:
         findings.append(
-            f"On no curve: {count(len(alone), 'point')}. A curve needs runs that differ only in ranks, "
+            f"On no curve: {count(len(stray), 'point')}. A curve needs runs that differ only in ranks, "
             "at one --threads and one --batch-size or --global-batch-size; or only in threads."
         )
-    elif alone:
+    elif len(alone) == 1:
         findings.append(f"{alone[0]['curve']}: {_speed(alone[0])} on {count(alone[0]['ranks'], 'rank')}.")
     return Section("Scaling", findings, tables, _figures(lines, context.cutoff), most_figures=8)
 

@@ -5,6 +5,7 @@ import html
 import os
 import warnings
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,7 +16,7 @@ from mpibench.report.contrast import parse_baseline
 from mpibench.report.files import write_file
 from mpibench.report.output import sections_of
 from mpibench.report.text import plain, tables_by_key
-from mpibench.results.collection import Collection, collect
+from mpibench.results.collection import Collection, collect, launch_id
 from mpibench.results.run import Run
 
 __all__ = ["Report", "Run", "load_runs", "report"]
@@ -61,26 +62,41 @@ class Report:
         return f'<iframe srcdoc="{html.escape(self.html())}" style="{style}"></iframe>'
 
 
-def load_runs(*paths: Source) -> list[Run]:
+def load_runs(*paths: Source | Iterable[Source]) -> list[Run]:
     """From result files, timing tables and folders. An unreadable file in a folder gives a warning."""
-    collection = collect([Path(path).expanduser() for path in paths])
+    collection = _collected(paths)
     for reason in collection.skipped:
         warnings.warn(f"skipped: {reason}", stacklevel=2)
     return list(collection.runs)
 
 
 def report(
-    *sources: Source | Iterable[Run],
+    *sources: Source | Run | Iterable[Source | Run],
     time: Literal["steady", "process"] = "steady",
     baseline: str | None = None,
     cutoff: float = 0.6,
     target: float | None = None,
 ) -> Report:
-    """The studies of `mpibench report`, over paths or over lists of runs. The keywords are its flags."""
-    if time not in ("steady", "process") or not 0 < cutoff <= 1:
-        raise BadInput('time must be "steady" or "process", and cutoff a fraction such as 0.6.')
-    paths = [Path(each).expanduser() for each in sources if isinstance(each, str | os.PathLike)]
-    given = [run for each in sources if not isinstance(each, str | os.PathLike) for run in each]
-    found = collect(paths) if paths else Collection([])
+    """The studies of `mpibench report`, over paths and runs. The keywords are its flags."""
+    numbers = isinstance(cutoff, Real) and isinstance(target, Real | None)
+    if time not in ("steady", "process") or not (numbers and 0 < cutoff <= 1):
+        raise BadInput(
+            'time must be "steady" or "process", cutoff a fraction such as 0.6, and target a number.'
+        )
+    collection = _collected(sources)
     context = Context(time, baseline=parse_baseline(baseline), cutoff=cutoff, target=target)
-    return Report(sections_of(dataclasses.replace(found, runs=[*found.runs, *given]), context), found.skipped)
+    return Report(sections_of(collection, context), collection.skipped)
+
+
+def _collected(sources: Iterable[Any]) -> Collection:
+    listed = (
+        source if isinstance(source, Iterable) and not isinstance(source, str) else [source]
+        for source in sources
+    )
+    items = [item for source in listed for item in source]
+    if strange := [item for item in items if not isinstance(item, str | os.PathLike | Run)]:
+        raise BadInput(f"expected paths or runs, and not a {type(strange[0]).__name__}.")
+    paths = [Path(item).expanduser() for item in items if not isinstance(item, Run)]
+    found = collect(paths) if paths else Collection([])
+    runs = {launch_id(run): run for run in (*found.runs, *items) if isinstance(run, Run)}
+    return dataclasses.replace(found, runs=list(runs.values()))

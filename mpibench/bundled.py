@@ -36,6 +36,12 @@ def locate(kind: str, folder: str, name: str, suffix: str = ".py") -> Path:
     return files[name]
 
 
+def locate_toml(kind: str, folder: str, name: str) -> Path:
+    """The same, where a user's file may have any suffix, or none."""
+    path = Path(name).expanduser()
+    return path if path.suffix or path.is_file() else locate(kind, folder, name, ".toml")
+
+
 def load_module(path: Path) -> types.ModuleType:
     """Run a Python file under a private name, leaving no bytecode beside it."""
     module = types.ModuleType(f"_mpibench_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")

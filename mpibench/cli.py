@@ -15,6 +15,7 @@ COMMANDS = {
         "mpibench.commands.report",
         "studies of results and timing tables: scaling, lost time, accuracy",
     ),
+    "advise": ("mpibench.commands.advise", "predict other sizes, and say what to request"),
     "compare": ("mpibench.commands.compare", "new results against old; exits with 1 on a real slowdown"),
     "topology": ("mpibench.commands.topology", "how a node's sockets, GPUs and network cards are wired"),
     "comm": ("mpibench.commands.comm", "latency and bandwidth of the links; start it with srun or mpirun"),

@@ -97,3 +97,12 @@ def shown(value: Any) -> str:
     if isinstance(value, tuple):
         return ("," if all(isinstance(each, int) for each in value) else " ").join(map(str, value))
     return str(value)
+
+
+def flag_words(values: Mapping[str, Any]) -> list[str]:
+    """As --flag=value, since a value may begin with a dash, and mpirun takes a lone colon for its own."""
+    return [
+        flag(key) if value is True else f"{flag(key)}={shown(value)}"
+        for key, value in values.items()
+        if value is not False and value != {}
+    ]

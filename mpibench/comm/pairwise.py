@@ -49,13 +49,14 @@ def plan_rounds(ranks: Ranks, between: str) -> tuple[list[list[Pair]], dict[Pair
     if between == "nodes":
         rounds = tournament([members[0] for members in nodes.values()])
         return rounds, dict.fromkeys(itertools.chain(*rounds), CROSS_NODE)
-    side_by_side = itertools.zip_longest(*map(tournament, nodes.values()), fillvalue=())
+    # Two pairs of a node would share its switches' uplinks, which slows SYS pairs and spares PIX ones.
+    side_by_side = itertools.zip_longest(*(itertools.combinations(members, 2) for members in nodes.values()))
     links = {
         (a, b): ranks.links[a].split(",")[members.index(b)]
         for members in nodes.values()
         for a, b in itertools.combinations(members, 2)
     }
-    return [list(itertools.chain(*each)) for each in side_by_side], links
+    return [list(filter(None, each)) for each in side_by_side], links
 
 
 def measure_pairs(
@@ -100,6 +101,7 @@ def measure_pairs(
 def _within(timeout: float, carrier: Carrier, world: World, pair: Pair, tag: int, size: int) -> _Outcome:
     """A call that hangs cannot be cancelled, so it is made in a thread that can be left behind."""
     answers: list[Any] = []
+    turn = pair.index(world.rank)  # a node has one pair at a time
 
     def measure() -> None:
         try:
@@ -108,7 +110,7 @@ def _within(timeout: float, carrier: Carrier, world: World, pair: Pair, tag: int
                 carrier.library == "mpi"
             ):  # or pairs would differ by where the kernel happened to put this thread
                 cpus = sorted(os.sched_getaffinity(0))
-                os.sched_setaffinity(0, {cpus[comm.rank % len(cpus)]})
+                os.sched_setaffinity(0, {cpus[turn % len(cpus)]})
             between = carrier.among(comm, pair)
             small, large = (time_collective(between, comm, "allreduce", each) for each in (8, size))
             comm.Free()

@@ -13,6 +13,7 @@ FORMATS = ("png", "svg", "pdf", "md", "tex", "csv")
 def main(argv: Sequence[str]) -> int:
     parser = Parser("mpibench report", __doc__)
     add_study_flags(parser)
+    add_clock_flag(parser)
     add = parser.add_argument
     add("--baseline", metavar="KEY=VALUE", help="compare against it, such as hardware=K80 or sync=mpi")
     add("--csv", type=Path, metavar="FILE", help="also write one row for each launch")
@@ -44,7 +45,6 @@ def add_study_flags(parser: argparse.ArgumentParser) -> None:
     add("paths", nargs="+", type=Path, metavar="PATH")
     add("--html", type=Path, metavar="FILE", help="also write a page with plots")
     add("--json", action="store_true", help="print one JSON object instead of tables")
-    add_clock_flag(parser)
     add(
         "--cutoff", type=fraction, default=0.6, metavar="X", help="the least useful efficiency (default: 0.6)"
     )

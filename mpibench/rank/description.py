@@ -47,6 +47,7 @@ def describe_run(job: Assembly, preparation: Preparation, trainer: Trainer) -> d
             "flops_per_sample": setup.workload.training_flops(),
             "gradient_bytes": trainer.parameters * (2 if settings.compression == "fp16" else 4),
             "file_digest": job.model.digest,
+            **setup.workload.gradient_schedule(),
         },
         "data": {
             "location": dataset.location and str(dataset.location),

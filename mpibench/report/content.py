@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mpibench.advice.question import Question
 from mpibench.results.comm import CommRun
 from mpibench.results.failure import Failure
 from mpibench.results.run import Clock
@@ -24,6 +25,7 @@ class Context:
     baseline: tuple[str, str] | None = None  # a key and its value
     cutoff: float = 0.6  # the least efficiency that is worth having
     target: float | None = None  # a quality; by default one that most runs reach
+    question: Question | None = None  # set under `mpibench advise`
 
 
 @dataclass(frozen=True)
@@ -98,3 +100,4 @@ class Section:
     figures: Sequence[Figure] = ()
     pictures: Sequence[tuple[str, Any]] = ()  # caption, and bytes of [images, height, width, channels]
     most_figures: int = 4  # on the page; exports have them all
+    listings: Sequence[tuple[str, str]] = ()  # title, and text such as a script

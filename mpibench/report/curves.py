@@ -103,9 +103,7 @@ def curves_of(points: Sequence[Point]) -> list[Curve]:
             ]
     curves += _over_threads(points)
     placed = {id(point) for curve in curves for point in curve.points}
-    return curves + [
-        Curve(None, (point,), _chosen_gpus(point)) for point in points if id(point) not in placed
-    ]
+    return curves + [Curve(None, (point,), _place(point)) for point in points if id(point) not in placed]
 
 
 def _over_threads(points: Sequence[Point]) -> list[Curve]:
@@ -185,6 +183,10 @@ def _grows_into(small: Point, large: Point) -> bool:
         return small.layout == large.layout
     nearer = distance(small.layout.link) <= distance(large.layout.link)
     return small.ranks <= large.layout.ranks_per_node and nearer
+
+
+def _place(point: Point) -> str:
+    return ", ".join(filter(None, [point.first.settings.get("link"), _chosen_gpus(point)]))
 
 
 def _chosen_gpus(point: Point) -> str:

@@ -61,7 +61,9 @@ def tidy_rows(runs: Sequence[Run], clock: Clock) -> list[Row]:
             "device": run.settings.get("device"),
             "link": run.settings.get("link") or run.topology.get("link_within_nodes"),
             "variant": "; ".join(apart.of(each)),
-            "lr_scaling": run.settings.get("lr_scaling"),
+            **{
+                name: run.settings.get(name) for name in ("epoch_size", "lr", "base_batch_size", "lr_scaling")
+            },
             "seed": run.settings.get("seed"),
             "status": "complete" if run.valid else "failed",
             "seconds": run.seconds(clock) or None,

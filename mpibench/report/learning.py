@@ -12,7 +12,7 @@ from mpibench.report.points import Differences, Traits
 from mpibench.results.run import INVALIDATING, Clock, Run
 from mpibench.wording import count
 
-_RECIPE = (
+RECIPE = (
     *("optimizer", "lr", "base_batch_size", "lr_warmup_epochs", "lr_schedule", "momentum", "weight_decay"),
     *("clip_norm", "precision", "compression", "accumulate"),
 )
@@ -68,17 +68,20 @@ def learning_studies(runs: Sequence[Run], target: float | None) -> list[Study]:
         together = (run.sync != "none" or run.world_size == 1) and "jobs" not in run.settings
         # A run of so many steps was last judged somewhere before its end.
         judged = run.settings.get("epochs") or (len(run.epochs.metric) and "steps" not in run.settings)
-        if together and judged and run.measured_steps and run.status == "complete":
+        if run.reported:
+            judged = len(run.epochs.metric) and run.global_batch_size
+        if together and judged and (run.measured_steps or run.reported) and run.status == "complete":
             panels[_work(run), _budget(run)].append(run)
     apart = Differences(work - {("model", dict(work)["model"])} for work, _ in panels)
     studies = []
     for (work, budget), members in sorted(panels.items(), key=lambda item: (sorted(item[0][0]), item[0][1])):
         if not (sound := [run for run in members if not diverged(run)]):
             continue  # the list of flagged runs has them
-        dataset = sound[0].settings.get("dataset", "unnamed")
-        name = f"{sound[0].model} on {dataset}{' data' * (dataset == 'synthetic')}"
+        dataset = sound[0].settings.get("dataset")
+        name = sound[0].model + f" on {dataset}{' data' * (dataset == 'synthetic')}" * bool(dataset)
         extra = [word for word in apart.of(work) if not word.startswith(("dataset=", "metric="))]
         goal = _usual_target(sound) if target is None else target
+        goal /= 100 if sound[0].metric == "accuracy" and 1 < goal <= 100 else 1  # it was in per cent
         studies.append(Study(", ".join([name, *extra]), budget, _lines(members), goal, sound[0]))
     return studies
 
@@ -87,7 +90,7 @@ def steps_to(target: float, run: Run) -> float | None:
     """Interpolated between evaluations. If the first one already meets the target, it is an upper bound."""
     metric, steps = run.epochs.metric, run.epochs.end_step
     reached = np.flatnonzero(metric >= target if run.higher_is_better else metric <= target)
-    if diverged(run) or not len(reached):
+    if diverged(run) or run.reported or not len(reached):  # a table has only the final quality
         return None
     if (at := reached[0]) == 0:
         return float(steps[0])
@@ -105,7 +108,7 @@ def seconds_to(steps: float, run: Run, clock: Clock) -> float:
 
 def _work(run: Run) -> Traits:
     work = {"model": run.model, "dataset": run.settings.get("dataset"), "metric": run.metric}
-    work |= {"model_file": run.workload.get("file_digest")}
+    work |= {"model_file": run.workload.get("file_digest"), "from": run.reported and "a table"}
     work |= {f"size {name}": value for name, value in run.settings.get("size", {}).items()}
     if work["dataset"] in ("images", "text", "sparse"):
         work["train_samples"] = run.data.get("train_samples")
@@ -113,18 +116,22 @@ def _work(run: Run) -> Traits:
 
 
 def _budget(run: Run) -> str:
+    if run.reported and "epochs" not in run.settings:
+        return "an unstated budget"
     epochs, size = run.settings.get("epochs") or len(run.epochs.metric), run.settings.get("epoch_size")
-    return count(epochs, "epoch") + (f" of {size:,} samples" if size else "")
+    return count(epochs, "epoch") + (f" of {size} samples" if size else "")
 
 
 def _lines(runs: Sequence[Run]) -> tuple[Line, ...]:
     members: dict[tuple[str, Traits], list[Run]] = defaultdict(list)
     at_base: dict[Traits, list[Run]] = defaultdict(list)  # where every rule gives the same rate
     for run in runs:
-        values = {name: run.settings[name] for name in _RECIPE if name in run.settings}
-        recipe = frozenset((name, str(v)) for name, v in (values | {"framework": run.framework}).items())
+        values = {name: run.settings[name] for name in RECIPE if name in run.settings}
+        values |= {"framework": run.framework} if run.framework else {}
+        values |= {"variant": run.settings["variant"]} if "variant" in run.settings else {}
+        recipe = frozenset((name, str(value)) for name, value in values.items())
         line = members[run.settings.get("lr_scaling", ""), recipe]
-        is_base = run.global_batch_size == run.settings.get("base_batch_size")
+        is_base = str(run.global_batch_size) == str(run.settings.get("base_batch_size"))
         (at_base[recipe] if is_base else line).append(run)
     apart = Differences(recipe for _, recipe in members)
     order = [*RULE_NAMES, ""]

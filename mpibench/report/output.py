@@ -23,10 +23,9 @@ class Outputs:
     formats: Sequence[str] = ()
 
 
-def sections_of(collection: Collection, context: Context) -> list[Section]:
-    return run_studies(
-        collection.runs, dataclasses.replace(context, failures=collection.failures, comms=collection.comms)
-    )
+def sections_of(collection: Collection, context: Context, only: Sequence[str] = ()) -> list[Section]:
+    context = dataclasses.replace(context, failures=collection.failures, comms=collection.comms)
+    return run_studies(collection.runs, context, only)
 
 
 def warn_of_reading(collection: Collection) -> None:
@@ -54,7 +53,7 @@ def show(sections: Sequence[Section], collection: Collection, context: Context, 
         skipped = [{"reason": reason} for reason in collection.skipped]
         text.print_json(text.tables_by_key(sections) | {"findings": findings, "skipped": skipped})
     else:
-        text.print_sections(sections)
+        text.print_sections(sections, with_listings=context.question is not None)
         for each in written:
             print(f"Wrote {each}")
 

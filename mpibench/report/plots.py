@@ -36,16 +36,22 @@ def doubling_axis(axes: Any, values: Iterable[float], label: str, show: Callable
 
 
 def logarithmic_y(axes: Any, label: str, base: int = 10) -> None:
-    """With plain numbers as labels. Call it after plotting."""
+    """Call it after plotting."""
+    axes.set_yscale("log", base=base)
+    plain_log_axis(axes.yaxis, base)
+    axes.set_ylabel(label)
+
+
+def plain_log_axis(axis: Any, base: int = 10) -> None:
+    """With plain numbers as labels, and enough of them over a short range."""
     from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-    axes.set_yscale("log", base=base)
-    low, high = axes.get_ylim()
+    axis.axes.autoscale_view()
+    low, high = axis.get_view_interval()
     steps = (1, 2, 5) if base == 10 and high < 300 * low else (1,)
-    axes.yaxis.set_major_locator(MaxNLocator(6) if high < 5 * low else LogLocator(base, steps))
-    axes.yaxis.set_minor_locator(NullLocator())
-    axes.yaxis.set_major_formatter("{x:,.8g}")
-    axes.set_ylabel(label)
+    axis.set_major_locator(MaxNLocator(6) if high < 5 * low else LogLocator(base, steps))
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter("{x:,.8g}")
 
 
 def legend_below(figure: Any, handles: Sequence[Any], labels: Sequence[str], height: float = 3.4) -> None:

@@ -146,7 +146,7 @@ def traits_of(run: Run, clock: Clock) -> Traits:
         traits["train_samples"] = run.data.get("train_samples")
     if run.reported:
         traits |= {"table": run.reported.clock, "data_dir": settings.get("data_dir")}
-        if run.reported.clock != "steady":
+        if run.reported.clock != "steady" or (run.reported.seconds and not run.counts_samples):
             traits |= {name: settings.get(name) for name in ("epochs", "epoch_size", "steps")}
         # A time and a rate cannot be set against each other. A failed row has neither.
         traits["measure"] = "seconds" if run.reported.seconds and not run.counts_samples else None

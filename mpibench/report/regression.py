@@ -1,6 +1,6 @@
 """Matches the points of two sets of results, across changed software and hardware, and judges the change."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
@@ -15,18 +15,21 @@ from mpibench.report.content import (
     text_column,
     whole_column,
 )
+from mpibench.report.link_points import link_name, link_points
 from mpibench.report.points import Differences, Point, Traits, grouped, identity, points_of
 from mpibench.report.statistics import ratio_of_means, verdict
 from mpibench.results.collection import Collection
+from mpibench.results.comm import CommRun
 from mpibench.results.failure import Failure
 from mpibench.results.run import Clock, Run
-from mpibench.wording import count
+from mpibench.wording import count, size
 
-UNREPEATED_THRESHOLD = 0.25  # without an interval, only a slowdown this large counts as real
+GROSS_LOSS = 0.25  # needs no interval to count as real
 _COLUMNS = (
     text_column("point", "point"),
     whole_column("old_repeats", "old launches"),
     whole_column("new_repeats", "new"),
+    whole_column("new_failures", "failed"),
     Column("old_seconds", "old (s)"),
     Column("new_seconds", "new (s)"),
     Column("old_samples_per_second", "old samples/s"),
@@ -41,9 +44,15 @@ def compare(old: Collection, new: Collection, clock: Clock, threshold: float) ->
     before, after = points_of(old.runs, clock), points_of(new.runs, clock)
     names = _names([*before, *after])
     pairs, before, after = _matched(before, after)
-    broken, before, _ = _matched(before, grouped([run for run in new.runs if not run.valid], clock))
+    invalid = grouped([run for run in new.runs if not run.valid], clock)
+    broken, before, _ = _matched(before, invalid)
     failed = [point for point, _ in broken] + [p for p in before if any(_is_of(f, p) for f in new.failures)]
-    rows = [_row(names[id(first)], first, second, threshold) for first, second in pairs]
+    lost = Counter(_work(point) for point in invalid for _ in point.runs)
+    rows = [
+        _row(names[id(a)], a, b, threshold, lost[_work(b)] + sum(_is_of(each, b) for each in new.failures))
+        for a, b in pairs
+    ]
+    rows += _link_rows(old, new, threshold)
     rows += [
         {
             "point": names[id(point)],
@@ -65,14 +74,14 @@ def compare(old: Collection, new: Collection, clock: Clock, threshold: float) ->
         if not any(point is other for other in failed)
     ]
     changed = _changed(
-        [run for point, _ in pairs for run in point.runs], [r for _, p in pairs for r in p.runs]
+        [*(run for point, _ in pairs for run in point.runs), *old.comms],
+        [*(run for _, point in pairs for run in point.runs), *new.comms],
     )
     clocks = " and ".join(sorted({CLOCK_NAMES[row["clock"]] for row in rows}))
     notes = [
         f"A point fails if it is over {threshold:.1%} slower, and its 95% interval lies wholly below zero."
     ]
-    if any(row["change"] is not None and row["change_low"] is None for row in rows):
-        notes.append(f"One launch gives no interval; there, a loss over {UNREPEATED_THRESHOLD:.0%} fails.")
+    notes.append(f"So does a loss of over {GROSS_LOSS:.0%} that shows in every launch.")
     tables = [
         Table("changes", f"New against old; {clocks}", filled(_COLUMNS, rows), rows, notes),
         Table(
@@ -89,15 +98,23 @@ def compare(old: Collection, new: Collection, clock: Clock, threshold: float) ->
         ),
     ]
     findings = [f"{row['point']}: {row.get('finding', 'it now fails')}." for row in rows if row["regression"]]
-    return Section("Change", findings or [f"No real slowdown in {count(len(rows), 'point')}."], tables)
+    findings = findings or [f"No real slowdown in {count(len(rows), 'point')}."]
+    for row in rows:
+        if row["verdict"] == "unconfirmed" and -row["change"] > threshold:
+            findings.append(f"{row['point']}: {row['finding']}, but it takes more launches to be sure.")
+        if row.get("new_failures"):
+            findings.append(f"{row['point']}: {count(row['new_failures'], 'new launch')} failed.")
+    if pairwise := sum(run.pairs is not None for run in new.comms):
+        findings.append(f"Not compared: {count(pairwise, 'launch')} of `comm --pairwise`.")
+    return Section("Change", findings, tables)
 
 
 def _work(point: Point) -> Traits:
     """Without what an upgrade or a move changes."""
     machine = {"processor", "hardware", "shared_nodes", "measure", *point.first.environment}
     traits = {(n, v) for n, v in point.traits if n not in machine and not n.endswith(" version")}
-    size = {"ranks": point.ranks, "nodes": point.nodes, "global batch": point.global_batch_size}
-    return frozenset(traits | {(name, str(value)) for name, value in size.items() if value})
+    extent = {"ranks": point.ranks, "nodes": point.nodes, "global batch": point.global_batch_size}
+    return frozenset(traits | {(name, str(value)) for name, value in extent.items() if value})
 
 
 def _matched(
@@ -144,14 +161,7 @@ def _is_of(failure: Failure, point: Point) -> bool:
     return all(known.get(name, str(given)) == str(given) for name, given in failure.values.items())
 
 
-def _row(name: str, old: Point, new: Point, threshold: float) -> Row:
-    speed = ratio_of_means(old.seconds_per_sample, new.seconds_per_sample)
-    if speed.low is None or speed.high is None:
-        word, real = "unconfirmed", 1 - speed.value > UNREPEATED_THRESHOLD
-    else:
-        word = "slower" if speed.high < 1 else "faster" if speed.low > 1 else "no detectable change"
-        real = speed.high < 1
-    regression = real and 1 - speed.value > threshold
+def _row(name: str, old: Point, new: Point, threshold: float, failures: int) -> Row:
     return {
         "point": name,
         **identity(new.first, new.asked_clock),
@@ -160,19 +170,60 @@ def _row(name: str, old: Point, new: Point, threshold: float) -> Row:
             for key in ("repeats", "seconds", "samples_per_second")
             for side, point in (("old", old), ("new", new))
         },
-        **{key: value and value - 1 for key, value in speed.fields("change").items()},
-        "verdict": "regression" if regression else word,
-        "regression": regression,
-        "finding": verdict(speed, "new", "old"),
+        "new_failures": failures or None,
+        **_judged(old.seconds_per_sample, new.seconds_per_sample, threshold),
     }
 
 
-def _changed(old: Sequence[Run], new: Sequence[Run]) -> list[Row]:
+def _judged(old: Sequence[float], new: Sequence[float], threshold: float) -> Row:
+    """From each launch's time for the same work."""
+    speed = ratio_of_means(old, new)
+    loss = 1 - speed.value
+    # Few or scattered launches give no interval, or a useless one. Another launch must not hide a gross loss.
+    real = loss > GROSS_LOSS and min(new) > max(old)
+    if speed.low is None or speed.high is None:
+        word = "unconfirmed"
+    else:
+        unclear = "unconfirmed" if loss > threshold else "no detectable change"
+        word = "slower" if speed.high < 1 else "faster" if speed.low > 1 else unclear
+        real |= speed.high < 1
+    regression = real and loss > threshold
+    return {
+        **{key: value and value - 1 for key, value in speed.fields("change").items()},
+        "verdict": "regression" if regression else word,
+        "regression": regression,
+        "finding": verdict(speed, "new", "old") if word == "slower" else f"new is {loss:.1%} slower than old",
+    }
+
+
+def _link_rows(old: Collection, new: Collection, threshold: float) -> list[Row]:
+    """Each collective at the largest size that both sides have. Of several alike, the order decides."""
+    sides = []
+    for collection in (old, new):
+        points = defaultdict(list)
+        for point in link_points(collection.comms):
+            run = point.first
+            points[link_name(run), run.world_size, run.nodes, run.sync, run.device].append(point)
+        sides.append(points)
+    rows: list[Row] = []
+    for key in sorted(sides[0].keys() & sides[1].keys()):
+        for before, after in zip(sides[0][key], sides[1][key], strict=False):
+            for collective in before.first.collectives:
+                first, second = before.seconds(collective), after.seconds(collective)
+                if largest := max(first.keys() & second.keys(), default=0):
+                    repeats = {"old_repeats": len(first[largest]), "new_repeats": len(second[largest])}
+                    name = f"{collective} of {size(largest)}, {after.label}"
+                    judged = _judged(first[largest], second[largest], threshold)
+                    rows.append({"point": name, "clock": "steady", **repeats, **judged})
+    return rows
+
+
+def _changed(old: Sequence[Run | CommRun], new: Sequence[Run | CommRun]) -> list[Row]:
     values: dict[tuple[str, str], tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
     for side, runs in enumerate((old, new)):
         for run in runs:
             hardware = {name: run.hardware.get(name) for name in ("cpu", "sockets", "cores", "memory_bytes")}
-            hardware |= {"processor": run.processors, "name": run.settings.get("hardware")}
+            hardware |= {"processor": run.ranks.processor[0], "name": run.settings.get("hardware")}
             trees = {"software": run.software, "hardware": hardware, "environment": run.environment}
             trees |= {"tuning": run.tuning, "exchange": run.exchange}
             for kind, tree in trees.items():

@@ -36,11 +36,14 @@ def tables_by_key(sections: Sequence[Section]) -> dict[str, list[Any]]:
     return tables
 
 
-def print_sections(sections: Sequence[Section]) -> None:
+def print_sections(sections: Sequence[Section], with_listings: bool = False) -> None:
     for section in sections:
         for table in section.tables:
             if table.on_terminal and table.shown_rows:
                 print_table(table)
+        for title, listing in section.listings if with_listings else ():
+            console().print(harmless(title), style="bold", soft_wrap=True)
+            print(*map(harmless, listing.split("\n")), sep="\n")
     for finding in (finding for section in sections for finding in section.findings):
         console().print(harmless(finding), soft_wrap=True)  # last, where a terminal leaves them in view
 

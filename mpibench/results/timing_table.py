@@ -19,10 +19,15 @@ LIMIT_BYTES, MOST_ROWS = 2**23, 20_000
 EXPORT_COLUMN = "mpibench_table"  # marks a report's own table, which holds no launches
 
 _MEASURES = ("seconds", "samples_per_second")
-_COUNTS = ("ranks", "nodes", "threads", "batch_size", "global_batch_size", "jobs", "steps")
+_COUNTS = ("ranks", "nodes", "threads", "batch_size", "global_batch_size", "jobs", "steps", "ranks_per_node")
 _NUMBERS = (*_MEASURES, "epochs", "metric_value")
-_KNOWN = {*Settings.__struct_fields__, *_COUNTS, *_NUMBERS, "clock", "metric", "variant", "launch", "status"}
-_REMARKS = re.compile(r"repeat|rep|run|trial|id|notes?|comments?|remarks?|source|date|started|file|flags")
+_STRUCTURED = {"size", "gpus", "output"}  # in a table, these mean something else than the settings do
+_SETTINGS = {*Settings.__struct_fields__, "variant", "launch"} - _STRUCTURED
+_KNOWN = {*_SETTINGS, *_COUNTS, *_NUMBERS, "clock", "metric", "status"}
+_REMARKS = re.compile(
+    "repeat|rep|run|trial|id|notes?|comments?|remarks?|source|date|started|file|flags|speed_?up|efficiency"
+)
+_SUCCESS = ("complete", "completed", "ok", "success", "done", "passed")
 
 
 class Exported(BadInput):
@@ -35,7 +40,7 @@ def read_timing_table(path: Path) -> tuple[list[Run], list[str]]:
     if text.startswith(EXPORT_COLUMN):
         raise Exported(f"{path} was exported from a report, and holds no launches. Use --csv for those.")
     try:
-        sheet = split_sheet(text, "model")
+        sheet = _with_usual_names(split_sheet(text, "model"))
         if not set(_MEASURES) & set(sheet.columns):
             raise BadInput("it needs a column seconds or samples_per_second.")
         if not 0 < len(sheet.rows) <= MOST_ROWS:
@@ -50,6 +55,20 @@ def read_timing_table(path: Path) -> tuple[list[Run], list[str]]:
     return runs, [f"{path}: ignored the columns {', '.join(unused)}."] * bool(unused)
 
 
+def _with_usual_names(sheet: Sheet) -> Sheet:
+    """Published tables count GPUs or workers, and head their quality with its name."""
+    names: dict[str, str] = {}
+    for synonym in ("gpus", "workers", "processes"):
+        counts = all(row.get(synonym, "").isdecimal() for row in sheet.rows.values())
+        if synonym in sheet.columns and counts and "ranks" not in (*sheet.columns, *names.values()):
+            names[synonym] = "ranks"
+    metric = next((name for name in ("accuracy", "perplexity") if name in sheet.columns), None)
+    named = {"metric": metric} if metric and "metric_value" not in sheet.columns else {}
+    names |= dict.fromkeys(named.values(), "metric_value")
+    rows = {line: {names.get(k, k): v for k, v in row.items()} | named for line, row in sheet.rows.items()}
+    return Sheet(sheet.delimiter, [names.get(name, name) for name in sheet.columns], rows)
+
+
 def _values(sheet: Sheet) -> dict[int, dict[str, Any]]:
     """Without empty cells. A name is spelled as it first was, whatever its letter case later."""
     cells = [row.get(name, "") for row in sheet.rows.values() for name in (*_NUMBERS, *_COUNTS)]
@@ -62,8 +81,10 @@ def _values(sheet: Sheet) -> dict[int, dict[str, Any]]:
                 if cell:
                     rows[line][name] = spellings.setdefault((name, cell.casefold()), cell)
             elif not is_missing(cell) and not (name == "metric_value" and not cell.strip("0.,")):
+                percent = name == "metric_value" and cell.endswith("%")
                 try:
-                    value = parse_number(cell, notation, whole=name in _COUNTS)
+                    value = parse_number(cell[:-1].rstrip() if percent else cell, notation, name in _COUNTS)
+                    value /= 100 if percent else 1
                 except ValueError as error:
                     raise BadInput(f"on line {line}, {name} '{cell[:40]}' {error}.") from None
                 rows[line][name] = int(value) if name in _COUNTS or value.is_integer() else value
@@ -84,20 +105,31 @@ def _tells_apart(name: str, rows: Mapping[int, Mapping[str, Any]]) -> bool:
 def _run(path: Path, line: int, row: Mapping[str, Any], telling: list[str]) -> Run:
     if "model" not in row:
         raise BadInput(f"line {line} has no model. Fill every row in, also where cells were merged.")
-    ranks = row.get("ranks") or row.get("jobs") or row.get("nodes", 1)
-    if row.get("nodes", 1) > ranks:
+    ranks = row.get("ranks") or row.get("jobs") or row.get("nodes", 1) * row.get("ranks_per_node", 1)
+    nodes = row.get("nodes") or (
+        math.ceil(ranks / row["ranks_per_node"]) if "ranks_per_node" in row else None
+    )
+    if (nodes or 1) > ranks:
         raise BadInput(f"line {line} has more nodes than ranks. The column ranks counts those of all nodes.")
+    batch = row.get("global_batch_size") or row.get("batch_size", 0) * ranks
     seconds, rate = (row.get(name) and float(row[name]) for name in _MEASURES)
-    kept = {*Settings.__struct_fields__, "variant", "launch", *telling} - {"size", "gpus", "output"}
-    metric = row.get("metric", "quality")
+    if seconds and batch and "steps" in row:  # so many steps are more work on more ranks
+        rate = rate or row["steps"] * batch / seconds
+    settings = {name: value for name, value in row.items() if name in _SETTINGS}
+    settings |= {
+        f"{name} column" if name in _STRUCTURED else name: row[name] for name in telling if name in row
+    }
+    status = row.get("status", "complete").lower()
+    metric = row.get("metric", "quality").lower()
     quality = np.array([row["metric_value"]] if "metric_value" in row else [], float)
+    quality /= 100 if metric == "accuracy" and quality.max(initial=0) > 1 else 1  # it was in per cent
     return Run(
-        status=row.get("status", "complete").lower() if seconds or rate else "failed",
+        status="failed" if not (seconds or rate) else "complete" if status in _SUCCESS else status,
         model=row["model"],
         framework=row.get("framework", ""),
         sync=row.get("sync", ""),
         world_size=ranks,
-        global_batch_size=row.get("global_batch_size") or row.get("batch_size", 0) * ranks,
+        global_batch_size=batch,
         learning_rate=math.nan,
         parameters=0,
         started="",
@@ -106,12 +138,12 @@ def _run(path: Path, line: int, row: Mapping[str, Any], telling: list[str]) -> R
         epochs=Epochs(quality, np.zeros(len(quality), int), quality * math.nan),
         ranks=Ranks.from_columns(1, {"threads": row.get("threads", 1)}),
         metric=metric,
-        higher_is_better=metric.lower() not in ("perplexity", "loss"),
-        settings={name: value for name, value in row.items() if name in kept},
+        higher_is_better=metric not in ("perplexity", "loss"),
+        settings=settings,
         **dict.fromkeys(("workload", "data", "exchange", "tuning", "software"), _NOTHING),
         **dict.fromkeys(("hardware", "scheduler", "environment", "flags"), _NOTHING),
         path=path,
-        reported=Reported(line, seconds, rate, row.get("nodes"), row.get("threads"), _clock(row)),
+        reported=Reported(line, seconds, rate, nodes, row.get("threads"), _clock(row)),
     )
 
 

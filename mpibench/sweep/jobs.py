@@ -40,7 +40,7 @@ class Job:
     def script(self) -> str:
         lines = [
             "#!/bin/bash" + " --login" * self.launches[0].needs_login_shell,
-            *(f"#SBATCH {_directive(option)}" for option in self.options()),
+            *(f"#SBATCH {directive(option)}" for option in self.options()),
             # Not --output, which gives % and \ a meaning.
             f"exec >>{shlex.quote(str(self.file('.log')))} 2>&1",
             "trap 'exit 3' USR1 TERM  # start no further step",
@@ -70,6 +70,6 @@ def _minutes(time: str | None) -> int | None:
     return seconds and math.ceil(seconds / 60)
 
 
-def _directive(option: str) -> str:
+def directive(option: str) -> str:
     name, equals, value = option.partition("=")
     return f'{name}="{value}"' if equals and any(character in value for character in " #'") else option

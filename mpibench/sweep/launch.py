@@ -14,13 +14,13 @@ from pathlib import Path
 import msgspec
 
 from mpibench.bundled import locate
-from mpibench.flags import flag, shown
+from mpibench.flags import flag_words
 from mpibench.results.run import RECORD_VARIABLE
 from mpibench.sweep import launchers
 from mpibench.sweep.machine import in_allocation
 from mpibench.sweep.planning import label, varying
 from mpibench.sweep.point import Point
-from mpibench.sweep.site import Launcher
+from mpibench.sweep.site import Launcher, Target
 
 # These decide who pays and what a launch may take, not what it measures. Of a host file, the hosts count.
 _NOT_IDENTITY = {"account", "qos", "time", "max_time", "memory", "hostfile"}
@@ -59,12 +59,7 @@ class Launch:
         if comm := point.values.get("comm"):
             module = ["mpibench", "comm", *["--pairwise=auto"] * (comm == "pairs")]
         program = [target.python or sys.executable, "-m", *module]
-        # As --flag=value, since a value may begin with a dash, and mpirun takes a lone colon for its own.
-        flags = [
-            flag(key) if value is True else f"{flag(key)}={shown(value)}"
-            for key, value in point.flags.items()
-            if value is not False and value != {}
-        ]
+        flags = flag_words(point.flags)
         if point.command:
             flags += [
                 f"--ranks-per-node={point.ranks_per_node or 1}",
@@ -75,19 +70,18 @@ class Launch:
 
     def script(self) -> str:
         """Bash that ends by becoming the launcher, so that signals reach it."""
-        target = self.point.target
-        preparation = [
-            *target.setup,
-            *([shlex.join(["module", "load", *target.modules])] if target.modules else []),
-        ]
-        # Stopping at a failed line matters: a run without its modules would measure something else.
-        checked = [f"{{ {line}\n}} || exit" for line in preparation]
-        return "\n".join([*checked, f"exec {shlex.join(self.command())}"])
+        return "\n".join([*preparation(self.point.target), f"exec {shlex.join(self.command())}"])
 
     @property
     def needs_login_shell(self) -> bool:
         """`module` is a shell function, which only a login shell is sure to have."""
         return bool(self.point.target.setup or self.point.target.modules)
+
+
+def preparation(target: Target) -> list[str]:
+    """Lines of bash that stop if one fails: a run without its modules would measure something else."""
+    modules = [shlex.join(["module", "load", *target.modules])] if target.modules else []
+    return [f"{{ {line}\n}} || exit" for line in (*target.setup, *modules)]
 
 
 def plan_launches(points: Sequence[Point], repeats: int, folder: Path, launcher: Launcher) -> list[Launch]:

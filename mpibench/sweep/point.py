@@ -142,6 +142,8 @@ def _for_comm(values: Values, machine: Machine) -> tuple[Values, dict[str, Any]]
         devices = (flags.get("device") != "cpu" and machine.gpus) or min(8, machine.cores or 2)
         values = {**values, "ranks_per_node": devices if values.get("nodes", 1) == 1 else 1}
         flags.setdefault("threads", 1)
+        if flags.get("device") == "cuda":  # as points with a link are
+            values, flags = {"bind": "gpu", **values}, {"bind": "gpu", **flags}
     return values, flags
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpibench.bundled import locate
+from mpibench.bundled import locate_toml
 from mpibench.data.export import export, open_for_export
 from mpibench.errors import BadInput, Interrupted, MpibenchError, unknown
 from mpibench.report.content import Context
@@ -28,7 +28,7 @@ from mpibench.sweep.outcome import is_finished
 from mpibench.sweep.planning import Planner
 from mpibench.sweep.quick import quick_points
 from mpibench.sweep.running import run_sweep
-from mpibench.sweep.site import Launcher, Site, read_site
+from mpibench.sweep.site import Launcher, Site, find_site
 from mpibench.wording import count
 
 _QUICK_DATA = "quick-data"
@@ -94,7 +94,7 @@ def _plan(
 
 
 def _experiment(arguments: argparse.Namespace) -> Experiment:
-    path = arguments.file and _locate("experiment", "launch/experiments", arguments.file)
+    path = arguments.file and locate_toml("experiment", "launch/experiments", arguments.file)
     if path and path.suffix.lower() == ".config":
         tools = {
             name.lower(): ours for name, _, ours in (each.partition("=") for each in arguments.tool or ())
@@ -110,13 +110,7 @@ def _experiment(arguments: argparse.Namespace) -> Experiment:
 def _site(arguments: argparse.Namespace) -> Site:
     keys = ("account", "partition", "qos", "constraint", "time", "memory", "hostfile")
     overrides = {key: value for key in keys if (value := getattr(arguments, key)) is not None}
-    path = _locate("site", "launch/sites", arguments.site) if arguments.site else None
-    return read_site(path, overrides | ({"exclusive": False} if arguments.shared else {}))
-
-
-def _locate(kind: str, folder: str, name: str) -> Path:
-    path = Path(name).expanduser()
-    return path if path.suffix or path.is_file() else locate(kind, folder, name, ".toml")
+    return find_site(arguments.site, overrides | ({"exclusive": False} if arguments.shared else {}))
 
 
 def _report(launches: Sequence[Launch], folder: Path, clock: Clock, as_json: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from mpibench.bundled import locate_toml
 from mpibench.errors import BadInput, unknown
 from mpibench.settings import Count, Index
 from mpibench.user_files import check_keys, converted, read_toml
@@ -62,6 +63,10 @@ class Site:
                 f"the target '{name}' needs a site profile with [targets.{name}]. Pass --site FILE."
             )
         return self.default if name is None else self.targets[name]
+
+
+def find_site(name: str | None, overrides: Mapping[str, Any]) -> Site:
+    return read_site(locate_toml("site", "launch/sites", name) if name else None, overrides)
 
 
 def read_site(path: Path | None, overrides: Mapping[str, Any]) -> Site:

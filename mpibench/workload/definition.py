@@ -1,5 +1,6 @@
 """A workload is a task, a network and a recipe."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -68,6 +69,21 @@ class Workload:
         """Per sample; unknown for a native network."""
         flops = [network.forward_flops for network in self.networks() if isinstance(network, Node)]
         return self.task.training_flops(flops) if len(flops) == len(self.task.shapes) else None
+
+    def gradient_schedule(self) -> dict[str, list[float]]:
+        """Each gradient's size, as the backward pass yields them, and the share of its FLOPs spent by then.
+
+        Empty for a native network, for a pair of networks, and for more than an HDF5 attribute holds.
+        """
+        tree, *others = self.networks()
+        if others or not isinstance(tree, Node) or not tree.forward_flops:
+            return {}
+        spent, gradients = 0, []
+        for node in reversed(list(tree.walk())):
+            spent += 2 * node.multiply_adds
+            gradients += [(math.prod(weight.shape), spent / tree.forward_flops) for weight in node.weights]
+        columns = map(list, zip(*gradients, strict=True)) if len(gradients) < 4096 else ()
+        return dict(zip(("gradient_elements", "gradient_ready"), columns, strict=False))
 
 
 def _is_built(network: object) -> bool:

@@ -16,7 +16,9 @@ def rows(runs, *keys, clock="steady", table="scaling"):
 
 
 def notes(runs):
-    return " ".join(note for table in run_studies(runs, Context())[0].tables for note in table.notes)
+    return " ".join(
+        note for table in run_studies(runs, Context(), ["scaling"])[0].tables for note in table.notes
+    )
 
 
 def test_one_rank_is_the_baseline_of_both_strong_and_weak_scaling():

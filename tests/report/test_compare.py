@@ -4,6 +4,7 @@ import pytest
 
 from mpibench.cli import main
 from tests.support.runs import planted, save
+from tests.support.showcase import comm
 
 
 @pytest.fixture
@@ -40,7 +41,9 @@ def test_a_real_slowdown_fails_and_what_differed_is_listed(compare):
     [
         (launches(1.03), [], 0, "slower"),
         (launches(1.03), ["--threshold=2%"], 1, "regression"),
-        (launches(1.1, scatter=0.2), [], 0, "no detectable change"),
+        (launches(1.04, scatter=0.2), [], 0, "no detectable change"),
+        (launches(1.1, scatter=0.2), [], 0, "unconfirmed"),
+        (launches(2.75, scatter=0.3)[::2], [], 1, "regression"),
         (launches(0.5), [], 0, "faster"),
         (launches(1.1)[:1], [], 0, "unconfirmed"),
         (launches(2)[:1], [], 1, "regression"),
@@ -55,3 +58,11 @@ def test_only_a_slowdown_that_is_both_real_and_large_fails(compare, new, flags, 
 def test_unlike_work_is_never_compared(compare):
     code, message = compare(launches(1), launches(2, settings={"precision": "bf16"}))
     assert (code, "no point is on both sides" in message) == (2, True)
+
+
+def test_a_slower_link_fails_and_launches_that_failed_are_named(compare):
+    old = [*launches(1), *(comm("PIX", bandwidth=8e9 + n) for n in range(3))]
+    new = [*launches(1), planted(status="failed"), *(comm("PIX", bandwidth=1e9 + n) for n in range(3))]
+    code, found = compare(old, new)
+    assert (code, [row["verdict"] for row in found["changes"]]) == (1, ["no detectable change", "regression"])
+    assert found["findings"][-1]["finding"] == "fcn5: 1 new launch failed."

@@ -90,7 +90,7 @@ def test_damage_never_crashes_the_report(tmp_path_factory, start, length, put):
 
 
 def test_an_unknown_column_keeps_unlike_rows_apart_but_a_remark_does_not(tmp_path):
-    table = "model,network,ranks,run,speedup,seconds\n" + "".join(
+    table = "model,network,ranks,run,gflops,seconds\n" + "".join(
         f"a,{network},{ranks},{run},{ranks}.{run},{8 // ranks}\n"
         for network in ("ib", "tcp")
         for ranks in (1, 2)
@@ -102,7 +102,7 @@ def test_an_unknown_column_keeps_unlike_rows_apart_but_a_remark_does_not(tmp_pat
         ("a, network=ib", 2),
         ("a, network=tcp", 2),
     ]
-    assert read_timing_table(tmp_path / "t.csv")[1] == [f"{tmp_path}/t.csv: ignored the columns speedup."]
+    assert read_timing_table(tmp_path / "t.csv")[1] == [f"{tmp_path}/t.csv: ignored the columns gflops."]
 
 
 def test_the_tidy_table_gives_the_same_curves_and_never_counts_a_launch_twice(shell):
@@ -126,3 +126,40 @@ def test_the_tidy_table_gives_the_same_curves_and_never_counts_a_launch_twice(sh
     assert "\n'=1+1," in (results / "tidy.csv").read_text()
     assert curves(results / "tidy.csv") == curves(results) == before
     assert "--csv did not write it" in shell.mpibench("report results --csv results/scaling.csv").refusal()
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "Model,GPUs,Batch size,Samples/s\na,4,32,100\na,8,32,160\n",
+        "model,nodes,ranks_per_node,batch_size,samples_per_second\na,1,4,32,100\na,2,4,32,160\n",
+        "model,ranks,batch_size,steps,seconds,status,speedup\na,4,32,9,80,COMPLETED,1\na,8,32,9,100,ok,2\n",
+    ],
+)
+def test_other_usual_ways_to_state_size_and_work(tmp_path, table):
+    (tmp_path / "t.csv").write_text(table)
+    rows = api.report(tmp_path).tables["scaling"]
+    assert [(row["ranks"], row["efficiency"]) for row in rows] == [(4, 1), (8, pytest.approx(0.8))]
+
+
+@pytest.mark.parametrize("column", ["size", "epochs"])
+def test_unlike_work_is_never_taken_for_repeats(tmp_path, column):
+    (tmp_path / "t.csv").write_text(f"model,{column},clock,seconds\na,1,steady,100\na,20,steady,2000\n")
+    assert [row["repeats"] for row in api.report(tmp_path).tables["scaling"]] == [1, 1]
+
+
+def test_a_table_with_accuracy_gets_that_study_in_per_cent_or_not(tmp_path):
+    (tmp_path / "t.csv").write_text(
+        "model,batch_size,seconds,accuracy\na,8,9,0.99\na,16,5,95.5%\na,32,3,80\n"
+    )
+    found = api.report(tmp_path)
+    assert [row["quality"] for row in found.tables["accuracy"]] == [0.99, 0.955, 0.8]
+    assert "<svg" in found.html()
+
+
+def test_the_api_takes_paths_and_runs_in_any_wrapping_and_counts_a_launch_once(tmp_path):
+    save(tmp_path, planted(), planted())
+    runs = api.load_runs(tmp_path.glob("*.h5"))
+    assert api.report(runs, runs[0], [tmp_path], str(tmp_path)).tables["scaling"][0]["repeats"] == 2
+    with pytest.raises(BadInput, match="paths or runs"):
+        api.report(5)

@@ -1,0 +1,76 @@
+"""Whether long runs took as long as their short ones predict."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from mpibench.advice.duration import Overheads
+from mpibench.report.content import Column, Context, Row, Section, Table, text_column, whole_column
+from mpibench.report.points import Differences, Point, points_of
+from mpibench.results.run import Run
+from mpibench.wording import count
+
+ORDER = 45
+_DEPARTURE = 1.2  # as a factor, either way
+_LENGTH = ("epochs", "steps", "epoch_size")
+_COLUMNS = (
+    text_column("setting", "setting"),
+    whole_column("ranks", "ranks"),
+    text_column("short", "from"),
+    text_column("long", "to"),
+    Column("predicted_seconds", "predicted (s)"),
+    Column("seconds", "measured (s)"),
+    Column("ratio", "ratio", "{:.2f}".format),
+)
+
+
+def study(runs: Sequence[Run], context: Context) -> Section | None:
+    alike = defaultdict(list)
+    for point in points_of(runs, "process"):
+        if _length(point) and point.seconds > 0:
+            traits = point.without(*_LENGTH) if point.first.measured_steps else point.without("epochs")
+            alike[
+                traits | {("batch", str(point.batch_size or ""))}, point.ranks, point.nodes, point.layout
+            ].append(point)
+    families = {key: sorted(points, key=_length) for key, points in alike.items() if len(points) > 1}
+    apart = Differences(key[0] for key in families)
+    rows = [
+        _row(short, long, [word for word in apart.of(traits) if not word.startswith("model=")])
+        for (traits, *_), (short, *longer) in families.items()
+        for long in longer
+        if _length(long) >= 2 * _length(short)
+    ]
+    findings = [
+        f"{row['setting']}: {row['long']} took {row['ratio']:.2f} times what {row['short']} predicts. "
+        "One of them met another load, clock or file system."
+        for row in rows
+        if row["departs"]
+    ]
+    note = (
+        "Predicted is start-up, plus steps in steady state, plus evaluation; for a table, time in proportion."
+    )
+    table = Table("run_length", "Long runs against short ones; whole-process time", _COLUMNS, rows, [note])
+    return Section("Run length", findings, [table]) if rows else None
+
+
+def _length(point: Point) -> float:
+    return len(point.first.steps.warmup) or point.first.settings.get("epochs") or 0
+
+
+def _row(short: Point, long: Point, words: Sequence[str]) -> Row:
+    predicted = short.seconds * _length(long) / _length(short)
+    if short.first.measured_steps:
+        step = sum(run.seconds() / run.measured_steps for run in short.runs) / len(short.runs)
+        predicted = _length(long) * step + Overheads.of(short).seconds(
+            len(long.first.epochs.metric), long.ranks
+        )
+
+    def named(point: Point) -> str:
+        epochs = point.first.settings.get("epochs")
+        return count(epochs, "epoch") if epochs else count(point.first.measured_steps, "step")
+
+    ratio = long.seconds / predicted
+    return {
+        **{"setting": ", ".join([short.first.model, *words]), **long.row()},
+        **{"short": named(short), "long": named(long), "predicted_seconds": predicted, "ratio": ratio},
+        "departs": not 1 / _DEPARTURE < ratio < _DEPARTURE,
+    }

@@ -1,0 +1,52 @@
+"""The time of a whole training, from a short run: start-up, plus steps in steady state, plus evaluation."""
+
+import math
+import statistics
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpibench.data.synthetic import EPOCH_SIZE
+from mpibench.report.points import Point
+from mpibench.results.run import Run
+
+
+@dataclass(frozen=True)
+class Overheads:
+    """What a training costs beside its steps."""
+
+    startup_seconds: float  # with what the warm-up steps cost beyond steady ones, and the ending
+    evaluation_seconds: float  # of each epoch, on one rank
+
+    @classmethod
+    def of(cls, point: Point) -> "Overheads":
+        if not point.first.measured_steps:
+            return cls(0, 0)
+        return cls(*(statistics.fmean(map(part, point.runs)) for part in (_startup, _evaluation)))
+
+    def seconds(self, epochs: float, ranks: int) -> float:
+        return self.startup_seconds + epochs * self.evaluation_seconds / ranks
+
+
+def epoch_samples(run: Run) -> int | None:
+    if size := run.settings.get("epoch_size"):
+        return int(size) if str(size).isdecimal() else None
+    if run.settings.get("dataset") == "synthetic" and "steps_per_epoch" in run.data:
+        return int(max(EPOCH_SIZE, run.global_batch_size))
+    return run.data.get("train_samples")
+
+
+def _startup(run: Run) -> float:
+    steps = len(run.steps.warmup) * run.seconds() / run.measured_steps
+    rest = run.seconds("process") - steps - np.nansum(run.epochs.evaluation_seconds)
+    return float(max(0, rest)) if math.isfinite(rest) else 0
+
+
+def _evaluation(run: Run) -> float:
+    """A run that never evaluated has it estimated: a forward pass is a third of compute."""
+    if len(timed := run.epochs.evaluation_seconds[np.isfinite(run.epochs.evaluation_seconds)]):
+        return float(np.median(timed)) * run.world_size
+    phases = run.phase_seconds()
+    forward = phases["data"] + phases["compute"] / 3
+    forward = forward if math.isfinite(forward) else run.seconds() / run.measured_steps / 3
+    return float(run.data.get("held_out_samples", 0) * forward / run.batch_size)

@@ -1,0 +1,174 @@
+"""Each size as something to request: its time, its cost, and which of them to choose."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from mpibench.advice.critical_batch import CriticalBatch
+from mpibench.advice.duration import Overheads, epoch_samples
+from mpibench.advice.question import Question
+from mpibench.advice.series import Z90, Prediction, Series
+from mpibench.results.run import Run
+from mpibench.wording import count, duration, metric_value, number
+
+_LONG_RUN_ERROR = 0.04  # an hour of training meets what a minute of it does not
+
+
+@dataclass(frozen=True)
+class Work:
+    """What is to be done: so many epochs, or as many as a target takes."""
+
+    epochs: float | None
+    epoch_size: int | None
+    learning: CriticalBatch | None = None
+
+    def describe(self, run: Run) -> str:
+        if self.learning:
+            study = self.learning.study
+            return f"reaching {study.example.metric} {metric_value(study.example.metric, study.target)}"
+        if run.counts_samples and not self.epoch_size:
+            return "the same samples"
+        if not self.epochs:
+            return "the measured work"
+        size = f" of {self.epoch_size:,} samples" if self.epoch_size else ""
+        return f"{self.epochs:g} epoch{'s' * (self.epochs != 1)}{size}"
+
+
+@dataclass(frozen=True)
+class Option:
+    series: Series
+    prediction: Prediction
+    ranks: int
+    threads: int
+    global_batch_size: int
+    learner: Run  # whose data and recipe it takes
+    epochs: int | None  # to ask for; for a target, enough for the upper bound
+    training_seconds: float  # in steady state; if the work is unknown, of one sample
+    seconds: tuple[float, float, float] | None  # whole process, with its 90% interval
+    efficiency: float = math.nan  # against the option that trains most cheaply
+
+    @property
+    def devices(self) -> int:
+        """GPUs, or cores."""
+        return self.ranks * (1 if self.series.curve.baseline.first.on_gpus else self.threads)
+
+    @property
+    def time(self) -> float:
+        return self.seconds[0] if self.seconds else self.training_seconds
+
+    @property
+    def hours(self) -> tuple[float, ...] | None:
+        return self.seconds and tuple(self.devices * seconds / 3600 for seconds in self.seconds)
+
+    @property
+    def learning_rate(self) -> float | None:
+        given = self.learner.settings
+        if self.learner.reported or not given.keys() >= {"lr", "base_batch_size", "lr_scaling"}:
+            return None
+        power = {"none": 0, "linear": 1, "sqrt": 0.5}[given["lr_scaling"]]
+        return float(given["lr"] * (self.global_batch_size / given["base_batch_size"]) ** power)
+
+    @property
+    def joules(self) -> float | None:
+        """Of the GPUs, at the power that they drew at the nearest measured size."""
+        run = self.series.nearest(self.prediction.workers).first
+        if not (self.seconds and run.measured_steps and run.joules() > 0):
+            return None
+        return run.joules() / run.seconds() / run.world_size * self.ranks * self.training_seconds
+
+
+def work_for(family: Sequence[Series], question: Question, learning: CriticalBatch | None) -> Work:
+    runs = [run for series in family for point in series.curve.points for run in point.runs]
+    example = learning.study.example if learning else runs[0]
+    size = question.epoch_size or epoch_samples(example)
+    if learning:
+        return Work(None, size, learning)
+    longest = max(run.settings.get("epochs") or 0 for run in runs)
+    if not runs[0].counts_samples:  # its time can be stretched only if it says how many epochs that was
+        return Work(longest and (question.epochs or longest), None)
+    return Work(question.epochs or longest or 1, size)
+
+
+def options_of(predictions: Sequence[tuple[Series, Prediction]], work: Work) -> list[Option]:
+    found = [
+        option
+        for series, prediction in predictions
+        if not prediction.speculation and (option := _option(series, prediction, work))
+    ]
+    distinct = {
+        (o.ranks, o.threads, o.global_batch_size, o.prediction.nodes): o for o in sorted(found, key=_trust)
+    }
+    least = min((option.devices * option.training_seconds for option in distinct.values()), default=0)
+    options = [replace(o, efficiency=least / (o.devices * o.training_seconds)) for o in distinct.values()]
+    return sorted(options, key=lambda option: (option.devices, option.global_batch_size))
+
+
+def _trust(option: Option) -> tuple[bool, float]:
+    return option.prediction.measured, -option.time
+
+
+def _option(series: Series, prediction: Prediction, work: Work) -> Option | None:
+    workers, over_ranks = prediction.workers, series.curve.over == "ranks"
+    point = series.nearest(workers)
+    ranks, threads = (workers, point.threads) if over_ranks else (point.ranks, workers)
+    batch = point.global_batch_size if prediction.measured else series.global_batch_size(workers)
+    run, epochs, asked_epochs, doubt = point.first, work.epochs, work.epochs, _LONG_RUN_ERROR
+    if work.epoch_size and batch > work.epoch_size:
+        return None
+    per_epoch = work.epoch_size and work.epoch_size // (batch or 1) * (batch or 1)
+    amount: float | None  # samples, or multiples of the measured work
+    if work.learning:
+        if not (batch and per_epoch and run.counts_samples and work.learning.covers(batch)):
+            return None
+        amount = work.learning.fit.steps(batch) * batch
+        epochs, doubt = amount / per_epoch, math.hypot(doubt, work.learning.fit.error)
+        asked_epochs = epochs * math.exp(Z90 * work.learning.fit.error)
+    elif run.counts_samples:
+        amount = per_epoch and epochs and per_epoch * epochs
+    else:
+        amount = epochs / run.settings["epochs"] if epochs else 1
+    training, seconds = prediction.seconds_per_sample * (amount or 1), None
+    if amount:
+        overheads = Overheads.of(point)
+        slow, fast = replace(prediction, error=math.hypot(prediction.error, doubt)).spread
+        total = training + overheads.seconds(epochs or 0, ranks)
+        # The job runs for whole epochs, and start-up varies far more than steps do.
+        most = math.ceil(asked_epochs) / epochs if work.learning and asked_epochs and epochs else 1
+        steady, startup = total - overheads.startup_seconds, overheads.startup_seconds
+        longest = steady * max(1 / slow, most / prediction.spread[0])
+        seconds = total, steady / fast + 0.7 * startup, longest + 1.5 * startup
+    learner = work.learning.recipe(batch) if work.learning else run
+    whole_epochs = math.ceil(asked_epochs) if asked_epochs else None
+    return Option(series, prediction, ranks, threads, batch, learner, whole_epochs, training, seconds)
+
+
+def choose(options: Sequence[Option], question: Question, cutoff: float) -> tuple[dict[str, Option], str]:
+    """The fastest, the cheapest and the recommended, with the reason for the last or for its absence."""
+    fastest = min(options, key=lambda option: option.time)
+    cheapest = min(options, key=lambda option: option.time * option.devices)
+    chosen = {"fastest": fastest, "cheapest": cheapest}
+    deadline, budget = question.deadline_seconds, question.budget_hours
+    if not (deadline or budget):
+        best = min(
+            (option for option in options if option.efficiency >= cutoff), key=lambda option: option.time
+        )
+        return chosen | {"recommended": best}, f"the fastest that keeps an efficiency of {cutoff:.0%}"
+    if not (fastest.seconds and cheapest.hours):
+        return chosen, "a deadline or a budget needs the amount of work; give --epoch-size and --epochs"
+    named = [f"the deadline of {duration(deadline)}"] if deadline else []
+    limits = " and ".join(named + ([f"the budget of {budget:g} device-hours"] if budget else []))
+    fitting = [
+        option
+        for option in options
+        if option.seconds and option.seconds[2] <= (deadline or math.inf)
+        if option.hours and option.hours[2] <= (budget or math.inf)
+    ]
+    if not fitting:
+        return chosen, (
+            f"nothing meets {limits}. The fastest, on {count(fastest.ranks, 'rank')}, may take "
+            f"{duration(fastest.seconds[2])}, and the cheapest {number(cheapest.hours[2])} device-hours"
+        )
+    best = min(fitting, key=lambda option: option.time * (option.devices if deadline else 1))
+    return chosen | {
+        "recommended": best
+    }, f"the {'cheapest' if deadline else 'fastest'} whose upper bound meets {limits}"

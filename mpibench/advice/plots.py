@@ -1,0 +1,118 @@
+"""Advice as figures. What is measured is filled and solid, and what is predicted is hollow and dashed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mpibench.advice.answer import Answer, Outlook
+from mpibench.advice.critical_batch import CriticalBatch
+from mpibench.advice.question import WhatIf
+from mpibench.advice.tables import device_name, prediction_row, series_name
+from mpibench.report.plots import (
+    COLOURS,
+    GUIDE,
+    doubling_axis,
+    legend_below,
+    logarithmic_y,
+    plain_log_axis,
+    plot_rows,
+)
+from mpibench.wording import metric_value
+
+_HOLLOW = {"markerfacecolor": "white"}
+
+
+def draw_time_against_cost(answer: Answer, figure: Any) -> None:
+    axes = figure.subplots()
+    timed = [
+        (option, option.seconds, option.hours) for option in answer.options if option.seconds and option.hours
+    ]
+    unit, name = (60, "min") if max(seconds[0] for _, seconds, _ in timed) < 7200 else (3600, "h")
+    handles, labels, colours = [], [], dict[int, str]()
+    for option, seconds, hours in timed:
+        if id(option.series) not in colours:
+            colours[id(option.series)] = COLOURS[len(colours) % len(COLOURS)]
+            own = [(s[0] / unit, h[0]) for o, s, h in timed if o.series is option.series]
+            handles += axes.plot(
+                *zip(*own, strict=True), color=colours[id(option.series)], marker="", linewidth=1
+            )
+            labels.append(option.series.curve.label or option.series.curve.model)
+        style = {"color": colours[id(option.series)]}
+        axes.plot(np.array(seconds[1:]) / unit, hours[1:], marker="", linewidth=3, alpha=0.2, **style)
+        axes.plot(
+            seconds[0] / unit, hours[0], "o", **style, **({} if option.prediction.measured else _HOLLOW)
+        )
+        if len(timed) <= 24 or option in answer.chosen.values():
+            words = f"{option.devices}" + "".join(
+                f", {k}" for k, each in answer.chosen.items() if each is option
+            )
+            axes.annotate(
+                words, (seconds[0] / unit, hours[0]), (5, 5), textcoords="offset points", fontsize=8
+            )
+    axes.margins(0.15)
+    logarithmic_y(axes, f"cost ({device_name(answer)}-hours)")
+    axes.set_xscale("log")
+    plain_log_axis(axes.xaxis)
+    axes.set_xlabel(f"wall time ({name})")
+    keys = [*axes.plot([], [], "o", color="black"), *axes.plot([], [], "o", color="black", **_HOLLOW)]
+    legend_below(figure, [*handles[:6], *keys], [*labels[:6], "measured", "predicted"])
+
+
+def draw_predictions(outlooks: Sequence[Outlook], what_if: WhatIf, figure: Any) -> None:
+    speedup, efficiency = figure.subplots(1, 2)
+    handles, sizes = [], set[int]()
+    for n, outlook in enumerate(outlooks):
+        known = {each.workers: each for each in (*outlook.measured, *outlook.asked)}
+        rows = [prediction_row(outlook.series, known[workers], what_if) for workers in sorted(known)]
+        measured = [
+            {k: v for k, v in row.items() if not k.endswith("_low")}
+            for row in rows
+            if row["status"] == "measured"
+        ]
+        style = {"color": COLOURS[n], "marker": "os^Dv>"[n]}
+        sizes |= known.keys()
+        for axes, key, scale in ((speedup, "speedup", 1), (efficiency, "efficiency", 100)):
+            ends = [
+                [scale * row[key + end * (row["status"] != "measured")] for row in rows]
+                for end in ("_low", "_high")
+            ]
+            axes.fill_between(sorted(known), *ends, color=COLOURS[n], alpha=0.15, linewidth=0)
+            axes.plot(
+                sorted(known),
+                [scale * row[key] for row in rows],
+                linestyle="--",
+                linewidth=1,
+                **style,
+                **_HOLLOW,
+            )
+            line = plot_rows(axes, measured, "workers", key, scale, **style)
+            for row in (row for row in rows if row["speculation"]):
+                axes.annotate(
+                    "?", (row["workers"], scale * row[key]), (0, 5), textcoords="offset points", ha="center"
+                )
+        handles.append(line)
+    logarithmic_y(speedup, "speedup (× the baseline)", base=2)
+    efficiency.set_ylabel("efficiency (%)")
+    efficiency.set_ylim(bottom=0)
+    for axes in (speedup, efficiency):
+        doubling_axis(axes, sizes, outlooks[0].series.curve.over)
+    handles += speedup.plot([], [], "o--", color="black", linewidth=1, **_HOLLOW)
+    legend_below(figure, handles, [*(series_name(outlook.series) for outlook in outlooks), "predicted"])
+
+
+def draw_critical_batch(found: CriticalBatch, figure: Any) -> None:
+    axes, fit, study = figure.subplots(), found.fit, found.study
+    batches = np.geomspace(min(found.steps), max(found.steps), 50)
+    seeds = [(batch, steps) for batch, each in found.steps.items() for steps in each]
+    handles = axes.plot(*zip(*seeds, strict=True), "o")
+    handles += axes.plot(batches, [fit.steps(batch) for batch in batches], marker="")
+    handles += axes.plot(batches, fit.steps(batches[0]) * batches[0] / batches, **GUIDE)
+    labels = ["a seed, under that batch's best rule", "fit", "perfect scaling"]
+    if fit.low and fit.high:
+        handles.append(axes.axvspan(fit.low, fit.high, color=COLOURS[1], alpha=0.12, linewidth=0))
+        axes.axvline(fit.critical, color=COLOURS[1], linewidth=1, marker="", linestyle=":")
+        labels.append("critical batch, 90% interval")
+    logarithmic_y(axes, f"steps to {metric_value(study.example.metric, study.target)}")
+    doubling_axis(axes, found.steps, "global batch (samples)")
+    legend_below(figure, handles, labels)

@@ -1,0 +1,93 @@
+"""Predictions from end-to-end times."""
+
+import csv
+import io
+
+import numpy as np
+import pytest
+
+
+def table(sizes, rate, nodes=lambda n: -(-n // 8)):
+    rows = "".join(f"a,{nodes(n)},{n},32,{rate(n)}\n" for n in sizes)
+    return "model,nodes,ranks,batch_size,samples_per_second\n" + rows
+
+
+def left_out(advise, path, key, largest):
+    """Each prediction's error, whether its interval holds the truth, and that interval's width."""
+    header, *lines = path.read_text().splitlines()
+    rows = list(csv.DictReader(io.StringIO(path.read_text())))
+    kept = [line for line, row in zip(lines, rows, strict=True) if int(row[key]) <= largest]
+    rates = {
+        (r["model"], r["framework"], int(r[key])): float(
+            r.get("samples_per_second") or 1 / float(r["seconds"])
+        )
+        for r in rows
+    }
+    beyond = ",".join({row[key] for row in rows if int(row[key]) > largest})
+    found = []
+    for row in advise("\n".join([header, *kept]), "--predict-at", beyond)["predictions"]:
+        truth = (
+            rates[row["model"], row["framework"], row["workers"]] / rates[row["model"], row["framework"], 1]
+        )
+        found.append(
+            (abs(row["speedup"] / truth - 1), row["low"] <= truth <= row["high"], row["high"] / row["low"])
+        )
+    return np.array(found)
+
+
+def test_published_scaling_is_predicted_from_its_smaller_sizes(advise, corpus):
+    gpus = left_out(advise, corpus / "timings/dlperf-v100.csv", "ranks", 16)
+    cores = left_out(advise, corpus / "timings/finis-terrae-cores.csv", "threads", 6)
+    both = np.concatenate([gpus, cores])
+    assert (len(gpus), len(cores)) == (7, 2)
+    assert gpus[:, 0].mean() < 0.06
+    assert cores[:, 0].mean() < 0.1
+    assert both[:, 1].mean() >= 0.8
+    assert both[:, 2].max() <= 2
+
+
+def test_amdahls_law_is_recovered_and_back_tested(advise):
+    found = advise("model,threads,seconds\n" + "".join(f"a,{n},{5 + 95 / n}\n" for n in (1, 2, 4, 8)))
+    assert [row["speedup"] for row in found["predictions"]] == pytest.approx(
+        [100 / (5 + 95 / n) for n in (16, 32, 64)]
+    )
+    (test,) = found["backtests"]
+    assert (test["workers"], test["error"], test["covered"]) == (8, pytest.approx(0, abs=1e-6), True)
+    assert "Amdahl's law" in test["method"]
+
+
+def test_a_curve_that_turns_down_is_not_predicted_to_rise(advise):
+    seconds = {n: (1 + 0.02 * (n - 1) + 0.004 * n * (n - 1)) / n for n in (1, 2, 4, 8, 16)}
+    found = advise(
+        "model,threads,seconds\n" + "".join(f"a,{n},{s}\n" for n, s in seconds.items()), "--predict-at=64"
+    )
+    assert found["predictions"][0]["speedup"] < 0.5 / seconds[16]
+
+
+def test_intervals_widen_with_distance_and_speculation_is_never_recommended(advise):
+    found = advise(table((1, 8, 16), lambda n: 100 * n**0.99), "--predict-at=32,128,129,1024")
+    widths = [row["high"] / row["low"] for row in found["predictions"]]
+    assert 1 < widths[0] < widths[1] < widths[3]
+    assert [row["status"] for row in found["predictions"]] == ["predicted"] * 2 + ["speculation"] * 2
+    assert max(row["ranks"] for row in found["options"]) == 128
+
+
+@pytest.mark.parametrize(
+    ("sizes", "flags", "words"),
+    [
+        ((1, 4, 8), [], "nothing was measured across nodes"),
+        ((1, 4, 8), [], "would settle it is a run of 16 ranks on two nodes"),
+        ((1, 2), [], "need 3 sizes, and it has 2"),
+        ((1, 8, 16), ["--bandwidth=2x"], "a what-if needs the phases"),
+    ],
+)
+def test_what_cannot_be_known_gets_a_statement_and_no_number(advise, sizes, flags, words):
+    found = advise(table(sizes, lambda n: 100 * n), "--predict-at=32", *flags)
+    assert found["predictions"] == []
+    assert words in found["words"]
+
+
+def test_a_long_run_that_departs_from_its_short_one_is_flagged(advise, corpus):
+    rows = advise((corpus / "timings/rosie-gan.csv").read_text())["run_length"]
+    assert [(row["hardware"], round(row["ratio"], 2)) for row in rows if row["departs"]] == [("1 CPU", 2.14)]
+    assert [abs(row["ratio"] - 1) < 0.12 for row in rows if not row["departs"]] == [True] * 3

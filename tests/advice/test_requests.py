@@ -1,0 +1,137 @@
+import numpy as np
+import pytest
+
+from mpibench import api
+from mpibench.advice.critical_batch import fit_critical_batch
+from tests.support.runs import learned, planted, with_ranks
+from tests.support.shell import QUICK
+
+RECIPE = {
+    "lr": 0.1,
+    "base_batch_size": 100,
+    "lr_scaling": "linear",
+    "lr_schedule": "constant",
+    "device": "cuda",
+}
+
+
+def curve():
+    """Efficiencies of 100, 80, 62.5 and 40%, on GPUs of 200 W. An epoch is 3,600 steps of one rank."""
+    runs = [
+        planted(
+            n, step_seconds=s, settings=RECIPE | {"epoch_size": 360_000}, tuning={"HOROVOD_CYCLE_TIME": "5"}
+        )
+        for n, s in {1: 1, 2: 1.25, 4: 1.6, 8: 2.5}.items()
+    ]
+    return [
+        with_ranks(run, gpu_uuid=list("abcdefgh")[: run.world_size], gpu_energy_joules=200 * run.seconds())
+        for run in runs
+    ]
+
+
+def choices(found):
+    return {row["choice"]: row["ranks"] for row in found["recommendations"]}
+
+
+def test_fastest_cheapest_and_recommended_come_with_time_cost_rate_and_energy(advise):
+    found = advise(curve(), "--epochs=10")
+    assert choices(found) == {"recommended": 4, "fastest": 8, "cheapest": 1}
+    row = found["recommendations"][0]
+    # 9,000 steps of 1.6 s; start-up is 7 s and two warm-up steps that took 99 steps longer each.
+    seconds = 14_400 + 7 + 198 * 1.6 - 0.1 + 10 * 0.1
+    assert (row["seconds"], row["device_hours"]) == pytest.approx((seconds, 4 * seconds / 3600))
+    assert (row["learning_rate"], row["joules"]) == pytest.approx((0.4, 4 * 200 * 14_400))
+    minutes = int(row["script"].partition("#SBATCH --time=")[2].split()[0])
+    assert row["seconds"] < row["seconds_high"] < 60 * minutes < 1.2 * row["seconds_high"]
+    for words in ("--gres=gpu:4", "export HOROVOD_CYCLE_TIME=5", "--batch-size=100", "--epochs=10"):
+        assert words in row["script"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks"),
+    [
+        ("--cutoff=0.7", 2),
+        ("--deadline=8h", 2),
+        ("--deadline=4h", 8),
+        ("--budget=15", 2),
+        ("--deadline=1h", None),
+    ],
+)
+def test_a_cutoff_a_deadline_or_a_budget_decides(advise, flags, ranks):
+    found = advise(curve(), "--epochs=10", flags)
+    assert choices(found).get("recommended") == ranks
+    assert (
+        ranks or "nothing meets the deadline of 60 min. The fastest, on 8 ranks, may take" in found["words"]
+    )
+
+
+def test_the_critical_batch_size_is_recovered_and_its_interval_holds_it():
+    random, batches = np.random.default_rng(0), (32, 64, 128, 256, 512, 1024, 2048)
+    fits = [
+        fit_critical_batch({b: 200 * (1 + 300 / b) * random.lognormal(0, 0.1, 3) for b in batches})
+        for _ in range(300)
+    ]
+    assert np.median([fit.critical for fit in fits]) == pytest.approx(300, rel=0.03)
+    assert 0.88 <= np.mean([fit.low <= 300 <= fit.high for fit in fits]) <= 0.98
+    assert fit_critical_batch({b: [1e5 / b * s for s in (0.9, 1.1)] for b in (8, 16, 32)}).high is None
+
+
+def sweep_of_batches():
+    """Accuracy passes 0.8 after 100 × (1 + 50 / batch) steps."""
+    return [
+        learned(batch, "linear", seed, 0.8 * np.arange(1, 41) * 1000 / (100 * (batch + 50)) * jitter)
+        for batch in (10, 20, 50, 100, 200)
+        for seed, jitter in enumerate((0.98, 1.02))
+    ]
+
+
+def test_simulated_runs_give_the_critical_batch_and_the_time_to_the_target(advise):
+    found = advise(sweep_of_batches(), "--target=0.8", "--epoch-size=1000")
+    (fit,) = found["critical_batch"]
+    assert fit["low"] < 50 < fit["high"]
+    assert (fit["critical_batch_size"], fit["fewest_steps"]) == pytest.approx((50, 100), rel=0.02)
+    best = found["recommendations"][0]  # every step takes a second, so the largest batch wins, in 125 steps
+    assert (best["batch_size"], best["learning_rate"], best["epochs"]) == (
+        200,
+        pytest.approx(2),
+        27,
+    )  # 25, and a seed's 4% more
+    assert best["seconds"] == pytest.approx(125 + 7 + 198 - 20 + 25 * 0.5, rel=0.02)
+
+
+def test_a_target_that_was_never_reached_gets_no_number(advise):
+    found = advise([learned(batch, "none", 0, [0.5, 0.6]) for batch in (10, 20, 40)], "--target=0.9")
+    assert (found["recommendations"], found["critical_batch"][0]["critical_batch_size"]) == ([], None)
+    assert "no batch size reached accuracy 90.0%" in found["words"]
+
+
+def test_independent_trainings_go_where_most_finish(advise):
+    def jobs(n, seconds, device):
+        return planted(n, step_seconds=seconds, settings={"jobs": n, "device": device, "hardware": device})
+
+    (row,) = advise([jobs(1, 0.25, "cuda"), jobs(1, 1, "cpu"), jobs(8, 1.25, "cpu")])["independent_jobs"]
+    assert (row["device"], row["jobs"]) == ("cpu", 8)
+
+
+def test_advice_leads_a_report_that_has_a_choice_to_make():
+    found = api.report(curve())
+    assert "request 4 ranks" in found.findings[0]
+    assert "time against cost" in found.figures()[0][0]
+    assert "recommendations" not in api.report(curve()[:1]).tables
+
+
+def test_the_script_is_accepted_and_trains_as_was_measured(slurm):
+    flags = "--threads 1 --sync mpi --epoch-size 64 --lr 0.003 --size classes=7"
+    for nodes in (1, 2):
+        slurm.train(QUICK, flags, launcher=f"srun -N{nodes} -n{nodes}", env={"OMP_WAIT_POLICY": "passive"})
+    slurm.mpibench("advise . --epochs 3 --predict-at 2 --deadline 1h --script job.sh").ok()
+    assert "exists" in slurm.mpibench("advise . --script job.sh").refusal()
+    slurm.run("sbatch --wait job.sh").ok()
+    (run,) = api.load_runs(slurm.folder / "results")
+    assert (len(run.epochs.metric), run.sync, run.settings["lr"], run.settings["size"]["classes"]) == (
+        3,
+        "mpi",
+        0.003,
+        7,
+    )
+    assert (run.environment["OMP_WAIT_POLICY"], run.batch_size) == ("passive", 8)
