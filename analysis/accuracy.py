@@ -1,5 +1,6 @@
 """Quality against the global batch size under each learning-rate rule; learning curves; time to a target."""
 
+import itertools
 import statistics
 from collections.abc import Sequence
 from functools import partial
@@ -133,6 +134,9 @@ def _findings(each: Study, lines: _Lines) -> list[str]:
                 if gain > 0
                 else ", no better than a fixed rate"
             )
+        near = list(itertools.takewhile(partial(_is_near, each, first), sound))[-1]
+        if near is not first and near is not last:
+            words += f"; it stays within 1% up to {near['global_batch_size']}"
         lost = [
             f"{row['diverged']} of {count(row['seeds'], 'seed')} at batch {row['global_batch_size']}"
             for row in rows
@@ -140,6 +144,10 @@ def _findings(each: Study, lines: _Lines) -> list[str]:
         ]
         findings.append(words + "." + f" Diverged: {', '.join(lost)}." * bool(lost))
     return findings
+
+
+def _is_near(each: Study, first: Row, row: Row) -> bool:
+    return each.better(first["quality"], row["quality"]) <= 0.01 * abs(first["quality"])
 
 
 def _metric_axis(each: Study) -> tuple[float, str]:

@@ -71,7 +71,7 @@ def study(runs: Sequence[Run], context: Context) -> Section | None:
         found,
         _figures(advice, answers, question),
         listings=listings[: None if asked else 4],
-        most_figures=4,
+        most_figures=3,
     )
 
 

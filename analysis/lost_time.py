@@ -116,7 +116,7 @@ def study(runs: Sequence[Run], context: Context) -> Section | None:
         )
         for curve, rows in sorted(gaps, key=lambda gap: -gap[1][-1]["gap_share"])
     ]
-    return Section("Where the time went", findings, tables, figures)
+    return Section("Where the time went", findings, tables, figures, most_figures=3)
 
 
 def _step_row(curve: Curve, point: Point, parts: Mapping[str, float]) -> Row:

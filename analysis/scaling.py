@@ -63,7 +63,7 @@ def study(runs: Sequence[Run], context: Context) -> Section:
         )
     elif len(alone) == 1:
         findings.append(f"{alone[0]['curve']}: {_speed(alone[0])} on {count(alone[0]['ranks'], 'rank')}.")
-    return Section("Scaling", findings, tables, _figures(lines, context.cutoff), most_figures=8)
+    return Section("Scaling", findings, tables, _figures(lines, context.cutoff), most_figures=6)
 
 
 def _row(curve: Curve, point: Point) -> Row:

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,17 +24,20 @@ class Link:
     library: str
     sizes: np.ndarray
     seconds: np.ndarray
-    error: float  # relative, between its launches
+    error: float  # relative, among its trials of large messages
 
     @classmethod
     def of(cls, point: LinkPoint) -> "Link":
-        times = point.seconds("allreduce")
-        means = np.maximum.accumulate([statistics.fmean(each) for each in times.values()])
-        largest = times[max(times)]
-        error = statistics.stdev(largest) / statistics.fmean(largest) if len(largest) > 1 else 0
-        return cls(
-            point.first.world_size, point.first.nodes, point.first.sync, np.array(list(times)), means, error
-        )
+        # Means, and not the medians that `comm` shows: a training sits through the slow calls too.
+        trials: dict[int, list[float]] = defaultdict(list)
+        for sizes in (run.collectives["allreduce"] for run in point.runs if "allreduce" in run.collectives):
+            for size_bytes, seconds in zip(sizes.bytes.tolist(), sizes.trial_seconds.tolist(), strict=True):
+                trials[size_bytes] += seconds
+        ordered = sorted(trials)
+        means = np.array([statistics.fmean(trials[size_bytes]) for size_bytes in ordered])
+        large = np.concatenate([np.divide(trials[each], each) for each in ordered if each >= ordered[-1] / 8])
+        run, error = point.first, float(large.std() / large.mean())
+        return cls(run.world_size, run.nodes, run.sync, np.array(ordered), means, error)
 
     @property
     def latency_seconds(self) -> float:
@@ -56,7 +60,8 @@ class Link:
         """Without the latency. Large messages go round a ring, whose bus bandwidth stays as it was."""
         beyond = np.maximum(1, size_bytes / self.sizes[-1])
         measured = (
-            np.interp(size_bytes, [0, *self.sizes], [0, *(self.seconds - self.latency_seconds)]) * beyond
+            np.interp(size_bytes, [0, *self.sizes], [0, *np.maximum(0, self.seconds - self.latency_seconds)])
+            * beyond
         )
         change = changed or Bandwidth()
         faster = (

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mpibench.hardware.cores import parse_cpu_list
 from mpibench.results.run import Run
 
 _FORWARD_SHARE = 1 / 3  # of compute, as a backward pass costs two forward ones
@@ -34,7 +35,9 @@ def messages_of(run: Run) -> Messages:
     ready = (passes - 1 + _FORWARD_SHARE + (1 - _FORWARD_SHARE) * through) / passes
     if run.sync == "ddp":
         return _in_buckets(sizes, ready)
-    if run.sync == "horovod":
+    # MPI moves nothing unless Horovod's thread is running, and without a CPU of its own it hardly does.
+    cpus = run.ranks.cpus[0]
+    if run.sync == "horovod" and (run.on_gpus or not cpus or len(parse_cpu_list(cpus)) > run.threads):
         return Messages(sizes, ready)
     if "mpi_allreduce" in run.tuning:
         pieces = np.ceil(sizes / _MPI_PIECE_BYTES).astype(int)

@@ -25,7 +25,7 @@ from mpibench.wording import duration
 # These say how long or where the measured run was, and not how it trained.
 _OF_THE_MEASUREMENT = {
     *("batch_size", "global_batch_size", "steps", "epochs", "epoch_size", "warmup_steps", "threads"),
-    *("gpus", "link", "topology", "output", "jobs"),
+    *("gpus", "link", "topology", "output", "jobs", "seed"),
 }
 _OF_LEARNING = ("dataset", "data_dir", "lr_scaling", *RECIPE)
 

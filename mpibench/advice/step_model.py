@@ -48,7 +48,6 @@ class StepModel:
     network: Link | None
 
     def describe(self) -> str:
-        run = self.curve[0][0].first
         sizes = sorted(point.batch_size for point, _ in self.batches)
         words = [
             f"phases on {', '.join(str(point.ranks) for point, _ in self.curve)} ranks",
@@ -56,7 +55,7 @@ class StepModel:
             f"{number(self._messages.size_bytes.sum() / 1e6)} MB of gradients in "
             f"{count(len(self._messages.ready), 'message')}"
             + ", overlapped"
-            * (run.sync in ("horovod", "ddp")),
+            * bool(self._messages.ready[0] < 1),
             self.inside and f"{self.inside.describe()} inside a node",
             self.network and f"{self.network.describe()} between nodes",
             not (self.inside or self.network) and "no `comm` result, so the exposed wait is extrapolated",

@@ -263,4 +263,4 @@ def answer_finding(answer: Answer) -> str:
         cost = f" That takes {time} and {number(row['device_hours'])} {device_name(answer)}-hours."
     only = " No other size is known." * (len(answer.options) == 1)
     reason = f", {answer.reason}" * (not only)
-    return f"{answer.name}: for {row['work']}, request {where} ({row['status']}){reason}.{cost}{only}"
+    return f"{answer.name}: for {row['work']}, request {where} (a {row['status']} size){reason}.{cost}{only}"

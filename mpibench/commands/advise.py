@@ -24,12 +24,13 @@ def main(argv: Sequence[str]) -> int:
         *(given.deadline, given.budget, given.site),
     )
 
+    from mpibench.forking import PROCESSES
     from mpibench.report.content import Context
     from mpibench.report.files import write_file
     from mpibench.report.output import Outputs, sections_of, show, warn_of_reading
     from mpibench.results.collection import collect
 
-    collection = collect(given.paths)
+    collection = collect(given.paths, PROCESSES)
     warn_of_reading(collection)
     context = Context(cutoff=given.cutoff, target=given.target, question=question)
     sections = sections_of(collection, context, only=("advice", "run-length", "flagged"))

@@ -27,12 +27,13 @@ def main(argv: Sequence[str]) -> int:
     add_clock_flag(parser)
     arguments = parser.parse(argv)
 
+    from mpibench.forking import PROCESSES
     from mpibench.report.content import Context
     from mpibench.report.output import Outputs, show, warn_of_reading
     from mpibench.report.regression import compare
     from mpibench.results.collection import collect
 
-    old, new = collect([arguments.old]), collect([arguments.new])
+    old, new = (collect([path], PROCESSES) for path in (arguments.old, arguments.new))
     warn_of_reading(old)
     warn_of_reading(new)
     section = compare(old, new, arguments.time, arguments.threshold)

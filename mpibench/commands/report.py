@@ -28,6 +28,7 @@ def main(argv: Sequence[str]) -> int:
     for word in set(formats) - set(FORMATS):
         raise unknown("format", word, FORMATS)
 
+    from mpibench.forking import PROCESSES
     from mpibench.report.content import Context
     from mpibench.report.contrast import parse_baseline
     from mpibench.report.output import Outputs, show_report
@@ -36,7 +37,7 @@ def main(argv: Sequence[str]) -> int:
     baseline = parse_baseline(arguments.baseline)
     context = Context(arguments.time, baseline=baseline, cutoff=arguments.cutoff, target=arguments.target)
     outputs = Outputs(arguments.json, arguments.html, arguments.csv, arguments.export, formats)
-    show_report(collect(arguments.paths), context, outputs)
+    show_report(collect(arguments.paths, PROCESSES), context, outputs)
     return 0
 
 

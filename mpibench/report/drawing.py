@@ -2,14 +2,18 @@
 
 import io
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import matplotlib
 import matplotlib.figure
+from matplotlib.backends.backend_svg import FigureCanvasSVG
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.rcsetup import cycler
 
+from mpibench.forking import call_all
 from mpibench.report.plots import COLOURS
 
 _STYLE: dict[Any, object] = {
@@ -48,5 +52,13 @@ def render(draw: Callable[[Any], None], kind: str) -> bytes:
     """`kind` is svg, png or pdf."""
     output = io.BytesIO()
     with styled(draw) as canvas:
+        if kind == "svg":  # left to savefig, the layout would cost a whole second drawing
+            FigureCanvasSVG(canvas)
+            ConstrainedLayoutEngine().execute(canvas)
+            canvas.set_layout_engine(None)
         canvas.savefig(output, format=kind, dpi=200 if kind == "png" else 100, metadata=_NO_METADATA[kind])
     return output.getvalue()
+
+
+def render_all(jobs: Sequence[tuple[Callable[[Any], None], str]], processes: int) -> list[bytes]:
+    return call_all([partial(render, *job) for job in jobs], min(processes, len(jobs) // 2))

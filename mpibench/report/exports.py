@@ -27,21 +27,24 @@ _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "–
 _LATEX |= {"µ": r"$\mu$", "\ufffd": "?"} | {character: f"\\{character}" for character in "&%$#_{}"}
 
 
-def export(sections: Sequence[Section], folder: Path, formats: Collection[str]) -> int:
+def export(sections: Sequence[Section], folder: Path, formats: Collection[str], processes: int = 1) -> int:
     """Returns the number of files."""
     files: dict[str, str | bytes] = {}
+    drawings: dict[str, tuple[Any, str]] = {}
     for section in sections:
         stem = re.sub(r"\W+", "-", section.title.lower())
         for n, figure in enumerate(section.figures, 1):
-            for kind in {"png", "svg", "pdf"} & set(formats):
-                from mpibench.report.drawing import render
-
-                files[f"{stem}-figure-{n}.{kind}"] = render(figure.draw, kind)
+            kinds = {"png", "svg", "pdf"} & set(formats)
+            drawings |= {f"{stem}-figure-{n}.{kind}": (figure.draw, kind) for kind in kinds}
         for n, table in enumerate((table for table in section.tables if table.shown_rows), 1):
             texts = {"md": markdown, "tex": latex}
             files |= {f"{stem}-table-{n}.{kind}": texts[kind](table) for kind in texts.keys() & set(formats)}
     for key, rows in tables_by_key(sections).items() if "csv" in formats else ():
         files |= {f"{key}.csv": as_csv({EXPORT_COLUMN: key, **row} for row in rows)} if rows else {}
+    if drawings:
+        from mpibench.report.drawing import render_all
+
+        files.update(zip(drawings, render_all(list(drawings.values()), processes), strict=True))
     for name, content in files.items():
         write_file(folder / name, content)
     return len(files)

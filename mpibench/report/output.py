@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mpibench.errors import BadInput
+from mpibench.forking import PROCESSES
 from mpibench.report import exports, text
 from mpibench.report.content import Context, Section
 from mpibench.report.files import write_file
@@ -42,12 +43,11 @@ def show(sections: Sequence[Section], collection: Collection, context: Context, 
     if outputs.html:
         from mpibench.report.page import render_page
 
-        write_file(outputs.html, render_page(sections, collection.skipped))
+        write_file(outputs.html, render_page(sections, collection.skipped, PROCESSES))
         written.append(str(outputs.html))
     if outputs.export:
-        written.append(
-            f"{exports.export(sections, outputs.export, outputs.formats)} files in {outputs.export}"
-        )
+        files = exports.export(sections, outputs.export, outputs.formats, PROCESSES)
+        written.append(f"{files} files in {outputs.export}")
     if outputs.as_json:
         findings = [{"study": each.title, "finding": words} for each in sections for words in each.findings]
         skipped = [{"reason": reason} for reason in collection.skipped]

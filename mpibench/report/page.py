@@ -12,21 +12,26 @@ from markupsafe import Markup
 from PIL import Image
 
 from mpibench import __version__
-from mpibench.report.content import Figure, Section
-from mpibench.report.drawing import render
+from mpibench.report.content import Section
+from mpibench.report.drawing import render_all
 
 
-def render_page(sections: Sequence[Section], skipped: Sequence[str]) -> str:
+def render_page(sections: Sequence[Section], skipped: Sequence[str], processes: int = 1) -> str:
+    shown = [
+        each
+        for each in sections
+        if each.findings or each.figures or any(table.shown_rows for table in each.tables)
+    ]
+    figures = [figure for each in shown for figure in each.figures[: each.most_figures]]
+    documents = render_all([(figure.draw, "svg") for figure in figures], processes)
+    drawn = {
+        figure: Markup(document[document.index(b"<svg") :].decode())
+        for figure, document in zip(figures, documents, strict=True)
+    }
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"svg": _svg, "png": _contact_sheet}
+    environment.filters |= {"svg": drawn.get, "png": _contact_sheet}
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    shown = [each for each in sections if each.figures or any(table.shown_rows for table in each.tables)]
     return template.render(sections=shown, skipped=skipped, version=__version__)
-
-
-def _svg(figure: Figure) -> Markup:
-    document = render(figure.draw, "svg").decode()
-    return Markup(document[document.index("<svg") :])
 
 
 def _contact_sheet(images: np.ndarray) -> str:

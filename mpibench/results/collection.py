@@ -3,9 +3,11 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from mpibench.errors import BadInput
+from mpibench.forking import call_all
 from mpibench.results.comm import CommRun
 from mpibench.results.destination import SUFFIXES
 from mpibench.results.failure import Failure, read_failure
@@ -14,6 +16,7 @@ from mpibench.results.run import Run
 from mpibench.results.timing_table import Exported, read_timing_table
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+_SMALL_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -36,26 +39,29 @@ class Collection:
         return cls(runs, failures, skipped, [each for each in results if isinstance(each, CommRun)], notes)
 
 
-def collect(paths: Sequence[Path]) -> Collection:
+def collect(paths: Sequence[Path], processes: int = 1) -> Collection:
     """A file that was named, rather than found in a folder, must be readable."""
-    results: dict[str, Run | CommRun] = {}
-    skipped, notes = [], []
     for path in paths:
         if not path.exists():
             raise BadInput(f"{path} does not exist. Give result files, timing tables, or folders of them.")
-        for file in _files_below(path) if path.is_dir() else [path]:
-            try:
-                found, remarks = _read(file)
-            except BadInput as error:
-                if file == path:
-                    raise
-                skipped += [] if isinstance(error, Exported) else [str(error)]
-                continue
-            notes += remarks
-            for each in found:
-                # A launch that was given twice, copied, or also written to a table is no repeat of itself.
-                if (key := launch_id(each)) not in results or getattr(results[key], "reported", None):
-                    results[key] = each
+    files = list(dict.fromkeys(file for p in paths for file in (_files_below(p) if p.is_dir() else [p])))
+    # A large result stays mapped in this process, where sending it from another would copy it.
+    small = [file for file in files if file.is_file() and file.stat().st_size < _SMALL_BYTES]
+    readings = call_all([partial(_read, file) for file in small], min(processes, len(small) // 20))
+    read = dict(zip(small, readings, strict=True))
+    results: dict[str, Run | CommRun] = {}
+    skipped, notes, named = [], [], set(paths)
+    for file in files:
+        if isinstance(reading := read.get(file) or _read(file), BadInput):
+            if file in named:
+                raise reading
+            skipped += [] if isinstance(reading, Exported) else [str(reading)]
+            continue
+        notes += reading[1]
+        for each in reading[0]:
+            # A launch that was given twice, copied, or also written to a table is no repeat of itself.
+            if (key := launch_id(each)) not in results or getattr(results[key], "reported", None):
+                results[key] = each
     records = sorted({file for path in paths for file in path.rglob(f"*{Failure.SUFFIX}")})
     failures = list(filter(None, map(read_failure, records)))
     if not results and not failures:
@@ -76,8 +82,13 @@ def launch_id(result: Run | CommRun) -> str:
     return f"L{digest.hexdigest()[:16]}"  # with a letter, or a spreadsheet may make a number of it
 
 
-def _read(file: Path) -> tuple[Sequence[Run | CommRun], list[str]]:
-    return read_timing_table(file) if file.suffix.lower() in _TABLE_SUFFIXES else ([read_result(file)], [])
+def _read(file: Path) -> tuple[Sequence[Run | CommRun], list[str]] | BadInput:
+    try:
+        return (
+            read_timing_table(file) if file.suffix.lower() in _TABLE_SUFFIXES else ([read_result(file)], [])
+        )
+    except BadInput as error:
+        return error
 
 
 def _files_below(folder: Path) -> list[Path]:

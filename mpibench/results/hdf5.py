@@ -2,7 +2,6 @@
 
 import dataclasses
 import io
-import mmap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,11 +13,11 @@ import numpy as np
 from mpibench.comm.request import COLLECTIVES
 from mpibench.errors import BadInput
 from mpibench.results.comm import CommRun, Pairs, Sizes
+from mpibench.results.h5_reading import read_array, read_attributes, read_columns, read_tree
 from mpibench.results.run import PHASES, Epochs, Ranks, Run, Steps, Tree
 
 FORMAT, COMM_FORMAT, FORMAT_VERSION = "mpibench", "mpibench-comm", 1
 
-_MAPPED_BYTES = 2**24  # larger arrays stay on disk, where the kernel can drop them again
 _REQUIRED = ("status", "model", "framework", "sync", "world_size", "global_batch_size")
 _OPTIONAL = {"learning_rate": np.nan, "parameters": 0, "started": "", "command": ""}
 _COMM_ROOT = ("status", "sync", "device", "world_size", "started", "command")
@@ -46,8 +45,8 @@ def encode(run: Run | CommRun) -> memoryview:
 
 
 def read_result(path: Path) -> Run | CommRun:
-    with _opened(path) as file:
-        return _read_comm(file, path) if _plain(file.attrs["format"]) == COMM_FORMAT else _read(file, path)
+    with _opened(path) as (file, root):
+        return (_read_comm if root["format"] == COMM_FORMAT else _read)(file, root, path)
 
 
 def read_run(path: Path) -> Run:
@@ -57,38 +56,39 @@ def read_run(path: Path) -> Run:
 
 
 def read_status(path: Path) -> str:
-    with _opened(path) as file:
-        return str(file.attrs["status"])
+    with _opened(path) as (_, root):
+        return str(root["status"])
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[h5py.File]:
+def _opened(path: Path) -> Iterator[tuple[h5py.File, dict[str, Any]]]:
+    """With its root attributes."""
     try:
         with path.open("rb") as raw, h5py.File(raw, "r") as file:  # through a file object, HDF5 takes no lock
-            if _plain(file.attrs.get("format")) not in (FORMAT, COMM_FORMAT):
+            root = read_attributes(file.id)
+            if root.get("format") not in (FORMAT, COMM_FORMAT):
                 raise BadInput(f"{path} is an HDF5 file, but not an mpibench result.")
-            if (version := file.attrs["format_version"]) > FORMAT_VERSION:
+            if (version := root["format_version"]) > FORMAT_VERSION:
                 raise BadInput(f"{path} has format version {version}, which is newer. Upgrade mpibench.")
-            yield file
+            yield file, root
     except (PermissionError, FileNotFoundError) as error:
         raise BadInput(f"cannot read {path}: {error.strerror}.") from None
     except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
         raise BadInput(f"{path} is damaged, or is not an mpibench result ({error}).") from None
 
 
-def _read(file: h5py.File, path: Path) -> Run:
+def _read(file: h5py.File, root: Tree, path: Path) -> Run:
     """Little is required, so that other programs can write the format and later versions can add to it."""
-    root = {name: _plain(value) for name, value in file.attrs.items()}
-    ranks, steps = root["world_size"], _columns(file, "steps", path)
+    ranks, steps = root["world_size"], read_columns(file.id, "steps", path)
     shape = steps["seconds"].shape
     if shape != (ranks, len(steps["warmup"])) or ranks < 1:
         raise ValueError("/steps/seconds is not ranks by steps")
     shapes = dict.fromkeys(("seconds", *PHASES), shape) | dict.fromkeys(("loss", "learning_rate"), shape[1:])
     filled = {name: np.broadcast_to(steps.get(name, np.nan), each) for name, each in shapes.items()}
-    epochs = _columns(file, "epochs", path)
+    epochs = read_columns(file.id, "epochs", path)
     metric = epochs.get("metric", np.empty(0))
-    about = file["epochs/metric"].attrs if "metric" in epochs else {}
-    name = _plain(about.get("name", ""))
+    about = read_attributes(file["epochs/metric"].id) if "metric" in epochs else {}
+    name = about.get("name", "")
     return Run(
         **{key: root[key] for key in _REQUIRED},
         **{key: root.get(key, default) for key, default in _OPTIONAL.items()},
@@ -99,23 +99,23 @@ def _read(file: h5py.File, path: Path) -> Run:
             epochs.get("end_step", np.arange(1, len(metric) + 1) * shape[1] // max(1, len(metric))),
             epochs.get("evaluation_seconds", np.full(len(metric), np.nan)),
         ),
-        ranks=Ranks.from_columns(ranks, _columns(file, "ranks", path)),
+        ranks=Ranks.from_columns(ranks, read_columns(file.id, "ranks", path)),
         metric=name,
         higher_is_better=bool(about.get("higher_is_better", name in ("accuracy", "auc"))),
-        samples=_read_array(file["samples"], path) if "samples" in file else None,
+        samples=read_array(file["samples"].id, path) if "samples" in file else None,
         path=path,
     )
 
 
-def _read_comm(file: h5py.File, path: Path) -> CommRun:
+def _read_comm(file: h5py.File, root: Tree, path: Path) -> CommRun:
     def table(kind: Any, name: str) -> Any:
-        columns = _columns(file, name, path)
+        columns = read_columns(file.id, name, path)
         return kind(*(columns[column.name] for column in dataclasses.fields(kind)))
 
     return CommRun(
-        **{name: _plain(file.attrs[name]) for name in _COMM_ROOT},
+        **{name: root[name] for name in _COMM_ROOT},
         **_trees(file, _COMM_TREES),
-        ranks=Ranks.from_columns(int(file.attrs["world_size"]), _columns(file, "ranks", path)),
+        ranks=Ranks.from_columns(root["world_size"], read_columns(file.id, "ranks", path)),
         collectives={name: table(Sizes, name) for name in COLLECTIVES if name in file},
         pairs=table(Pairs, "pairs") if "pairs" in file else None,
         path=path,
@@ -135,22 +135,6 @@ def _write_array(file: h5py.File, name: str, values: np.ndarray, units: str) -> 
     file.create_dataset(name, data=values).attrs["units"] = units
 
 
-def _columns(file: h5py.File, name: str, path: Path) -> dict[str, np.ndarray]:
-    members = file[name].items() if name in file else ()
-    return {key: _read_array(member, path) for key, member in members if isinstance(member, h5py.Dataset)}
-
-
-def _read_array(dataset: h5py.Dataset, path: Path) -> np.ndarray:
-    kind = dataset.dtype
-    if kind.kind in "OS":
-        return np.asarray(dataset.asstr()[()])
-    if dataset.nbytes > _MAPPED_BYTES and (offset := dataset.id.get_offset()):
-        with path.open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.frombuffer(mapped, kind, dataset.size, offset).reshape(dataset.shape)
-    return np.asarray(dataset[()])
-
-
 def _write_tree(group: h5py.Group, tree: Tree) -> None:
     for name, value in tree.items():
         if isinstance(value, Mapping):
@@ -160,21 +144,9 @@ def _write_tree(group: h5py.Group, tree: Tree) -> None:
 
 
 def _trees(file: h5py.File, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: _read_tree(file[name]) if name in file else {} for name in names}
-
-
-def _read_tree(group: h5py.Group) -> Tree:
-    values = {name: _plain(value) for name, value in group.attrs.items()}
-    return values | {
-        name: _read_tree(child) for name, child in group.items() if isinstance(child, h5py.Group)
-    }
+    return {name: read_tree(file.id, name) for name in names}
 
 
 def _storable(text: str) -> str:
     """A path may hold bytes that are not UTF-8."""
     return text.encode(errors="backslashreplace").decode()
-
-
-def _plain(value: Any) -> Any:
-    plain = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
-    return plain.decode() if isinstance(plain, bytes) else plain

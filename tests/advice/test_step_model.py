@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from tests.support.runs import planted, with_phases
+from tests.support.runs import planted, with_phases, with_ranks
 from tests.support.showcase import comm
 
 
-def measured(ranks=1, batch=100, nodes=1, sync="mpi", **phases):
+def measured(ranks=1, batch=100, nodes=1, sync="mpi", cpus="0-1", **phases):
     workload = {"gradient_bytes": 10**8, "gradient_elements": [3, 1], "gradient_ready": [0.25, 1]}
     run = planted(ranks, batch, nodes=nodes, sync=sync, workload=workload, hardware={"cores": 4})
-    return with_phases(run, **{"data": 0.05, "compute": 0.9, "update": 0.05} | phases)
+    return with_phases(with_ranks(run, cpus=cpus), **{"data": 0.05, "compute": 0.9, "update": 0.05} | phases)
 
 
 def link(ranks=2, nodes=2, bandwidth=1e8):
@@ -32,6 +32,11 @@ def test_the_backward_pass_hides_what_it_can(advise):
     )
     fast = advise([measured(sync="horovod"), link(bandwidth=1e9)], "--predict-at=2")
     assert steps(fast) == pytest.approx([1.026], rel=1e-3)
+
+
+def test_horovod_hides_nothing_without_a_cpu_to_spare(advise):
+    found = advise([measured(sync="horovod", cpus="0"), link()], "--predict-at=2")
+    assert steps(found) == pytest.approx([2.001], rel=1e-3)
 
 
 def test_links_inside_and_between_nodes_add_up(advise):

@@ -113,6 +113,6 @@ def test_a_file_with_only_the_fixed_names_from_another_program_is_read(tmp_path)
 
 
 def test_a_large_array_is_mapped_and_reads_the_same(tmp_path, monkeypatch):
-    monkeypatch.setattr("mpibench.results.hdf5._MAPPED_BYTES", 64)
+    monkeypatch.setattr("mpibench.results.h5_reading._MAPPED_BYTES", 64)
     (path,) = save(tmp_path, run := planted(3)).iterdir()
     np.testing.assert_equal(dataclasses.asdict(read_run(path).steps), dataclasses.asdict(run.steps))

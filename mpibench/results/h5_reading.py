@@ -1,0 +1,63 @@
+"""Reads groups of HDF5 datasets and attributes.
+
+A result has over a hundred small ones, and h5py's own classes take three times as long over them as its
+low-level calls do.
+"""
+
+import mmap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from h5py import h5a, h5d, h5g, h5o, h5s
+
+_MAPPED_BYTES = 2**24  # larger arrays stay on disk, where the kernel can drop them again
+
+
+def read_columns(parent: h5g.GroupID, name: str, path: Path) -> dict[str, np.ndarray]:
+    """The datasets in a group, which may be missing."""
+    members = _members(h5g.open(parent, name.encode())) if name.encode() in parent else {}
+    return {key: read_array(each, path) for key, each in members.items() if isinstance(each, h5d.DatasetID)}
+
+
+def read_array(dataset: h5d.DatasetID, path: Path) -> np.ndarray:
+    shape, kind = dataset.shape, dataset.dtype
+    values = np.empty(shape, kind)
+    if values.nbytes > _MAPPED_BYTES and kind.kind == "f" and (offset := dataset.get_offset()):
+        with path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(mapped, kind, values.size, offset).reshape(shape)
+    if values.size:
+        dataset.read(h5s.ALL, h5s.ALL, values)
+    return _decoded(values)
+
+
+def read_tree(parent: h5g.GroupID, name: str) -> dict[str, Any]:
+    """A group's attributes, and its groups' in turn. It may be missing."""
+    if name.encode() not in parent:
+        return {}
+    group = h5g.open(parent, name.encode())
+    below = [key for key, member in _members(group).items() if isinstance(member, h5g.GroupID)]
+    return read_attributes(group) | {key: read_tree(group, key) for key in below}
+
+
+def read_attributes(owner: Any) -> dict[str, Any]:
+    """As plain numbers, text and lists."""
+    found = {}
+    for index in range(h5a.get_num_attrs(owner)):
+        attribute = h5a.open(owner, index=index)
+        if (shape := attribute.shape) is not None:
+            attribute.read(values := np.empty(shape, attribute.dtype))
+            found[attribute.name.decode()] = _decoded(values).tolist()
+    return found
+
+
+def _members(group: h5g.GroupID) -> dict[str, Any]:
+    return {name.decode(): h5o.open(group, name) for name in group}
+
+
+def _decoded(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind not in "OS":
+        return values
+    texts = [each.decode() if isinstance(each, bytes) else each for each in values.flat]
+    return np.array(texts, object).reshape(values.shape)
