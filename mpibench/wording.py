@@ -25,7 +25,7 @@ def metric_value(metric: str, value: float) -> str:
 def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.2g} min" if seconds < 5970 else f"{seconds / 3600:.1f} h"
 
 
 def size(size_bytes: float) -> str:

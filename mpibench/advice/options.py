@@ -45,6 +45,7 @@ class Option:
     epochs: int | None  # to ask for; for a target, enough for the upper bound
     training_seconds: float  # in steady state; if the work is unknown, of one sample
     seconds: tuple[float, float, float] | None  # whole process, with its 90% interval
+    effort: float  # device time for the work, without start-up and the samples that do not fill a batch
     efficiency: float = math.nan  # against the option that trains most cheaply
 
     @property
@@ -98,8 +99,8 @@ def options_of(predictions: Sequence[tuple[Series, Prediction]], work: Work) -> 
     distinct = {
         (o.ranks, o.threads, o.global_batch_size, o.prediction.nodes): o for o in sorted(found, key=_trust)
     }
-    least = min((option.devices * option.training_seconds for option in distinct.values()), default=0)
-    options = [replace(o, efficiency=least / (o.devices * o.training_seconds)) for o in distinct.values()]
+    least = min((option.effort for option in distinct.values()), default=0)
+    options = [replace(o, efficiency=least / o.effort) for o in distinct.values()]
     return sorted(options, key=lambda option: (option.devices, option.global_batch_size))
 
 
@@ -139,7 +140,12 @@ def _option(series: Series, prediction: Prediction, work: Work) -> Option | None
         seconds = total, steady / fast + 0.7 * startup, longest + 1.5 * startup
     learner = work.learning.recipe(batch) if work.learning else run
     whole_epochs = math.ceil(asked_epochs) if asked_epochs else None
-    return Option(series, prediction, ranks, threads, batch, learner, whole_epochs, training, seconds)
+    effort = (
+        (training if work.learning else prediction.seconds_per_sample)
+        * ranks
+        * (1 if run.on_gpus else threads)
+    )
+    return Option(series, prediction, ranks, threads, batch, learner, whole_epochs, training, seconds, effort)
 
 
 def choose(options: Sequence[Option], question: Question, cutoff: float) -> tuple[dict[str, Option], str]:

@@ -243,4 +243,5 @@ def series_of(runs: Sequence[Run], context: Context, question: Question) -> list
             question.ranks_per_node,
         )
         for curve in curves
+        if curve.scaling or "link" not in curve.baseline.first.settings  # more ranks would have another link
     ]

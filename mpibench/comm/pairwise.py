@@ -15,19 +15,20 @@ from mpibench.comm.carrier import Carrier
 from mpibench.comm.request import Request
 from mpibench.comm.timing import time_collective
 from mpibench.rank.world import World
-from mpibench.results.comm import Pairs
+from mpibench.results.comm import SLOW, Pairs
 from mpibench.results.run import Ranks
 from mpibench.topology.links import CROSS_NODE
 
 Pair = tuple[int, int]
 TIMED_OUT = "timed out"
-_MOST_RECHECKS, _RETRIES = 32, 2
+_MOST_RECHECKS, _RETRIES = 32, 4
 
 
 class _Outcome(NamedTuple):
     seconds: float
     latency_seconds: float
     outcome: str
+    control_seconds: float = math.nan
 
 
 def tournament(members: Sequence[int]) -> list[list[Pair]]:
@@ -62,7 +63,10 @@ def plan_rounds(ranks: Ranks, between: str) -> tuple[list[list[Pair]], dict[Pair
 def measure_pairs(
     carrier: Carrier, world: World, ranks: Ranks, between: str, request: Request, advance: Callable[[], None]
 ) -> Pairs:
-    """Collective. Pairs of one round may share a link or a core, so one that looks slow is retried alone."""
+    """Collective. A pair that looks slow is measured again alone, beside a good one as its control.
+
+    Pairs of one round may share a link, and the whole machine may have had a slow spell.
+    """
     rounds, links = plan_rounds(ranks, between)
     size = request.sizes("allreduce", 2)[-1]
     tags, outcomes = itertools.count(), dict[Pair, _Outcome]()
@@ -88,12 +92,15 @@ def measure_pairs(
         advance()
     first_pass = table()
     doubtful = sorted(np.flatnonzero(first_pass.slow()), key=lambda n: -first_pass.seconds[n])
-    for pair in [(int(first_pass.first[n]), int(first_pass.second[n])) for n in doubtful[:_MOST_RECHECKS]]:
+    pairs = sorted(outcomes)
+    for n in doubtful[:_MOST_RECHECKS]:
+        control = pairs[
+            int(np.nanargmin(np.where(first_pass.link == first_pass.link[n], first_pass.seconds, np.nan)))
+        ]
         for _ in range(_RETRIES):
-            again = play([pair])[pair]
-            if not again.seconds > outcomes[pair].seconds:
-                outcomes[pair] = again
-            if not table().slow()[sorted(outcomes).index(pair)]:
+            again, beside = (play([pair])[pair] for pair in (pairs[n], control))
+            outcomes[pairs[n]] = again._replace(control_seconds=beside.seconds)
+            if not beside.seconds / again.seconds < SLOW:
                 break
     return table()
 
@@ -115,7 +122,8 @@ def _within(timeout: float, carrier: Carrier, world: World, pair: Pair, tag: int
             small, large = (time_collective(between, comm, "allreduce", each) for each in (8, size))
             comm.Free()
             verdict = "ok" if small.correct and large.correct else "wrong values"
-            answers.append(_Outcome(large.seconds, small.seconds, verdict))
+            # The best trial: other work can only slow a good link down, and a bad one is never fast.
+            answers.append(_Outcome(min(large.trial_seconds), min(small.trial_seconds), verdict))
         except Exception as error:
             answers.append(error)
 

@@ -38,8 +38,9 @@ def slow_ranks(run: Run) -> list[SlowRank]:
         return []
     typical = int(np.argsort(own)[(len(own) - 1) // 2])  # of two ranks, the faster
     scatter = _MAD_TO_SIGMA * np.median(np.abs(own - own[typical]))
-    # Among a few ranks the scatter is unknown, and two cores of a busy host may well differ by a fifth.
-    margin = max(0.1 * own[typical], 5 * scatter) if len(own) >= 8 else 0.25 * own[typical]
+    # Among a few ranks the scatter is unknown, and two cores of a virtual machine can differ by a third.
+    few = 0.35 if len(own) < 4 else 0.25
+    margin = max(0.1 * own[typical], 5 * scatter) if len(own) >= 8 else few * own[typical]
     margin = max(margin, 0.03 * run.seconds() / run.measured_steps)
     reference = before_exchange(run, slice(typical, typical + 1))
     slow = []

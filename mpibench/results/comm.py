@@ -47,6 +47,7 @@ class Pairs:
     seconds: np.ndarray = column("s")
     latency_seconds: np.ndarray = column("s")
     outcome: np.ndarray = column("text")  # ok, timed out or wrong values
+    control_seconds: np.ndarray = column("s")  # of a good pair right after it, if it was measured again
 
     def slow(self) -> np.ndarray:
         """Which pairs fall well short of their class. Half of all pairs may touch one bad node of four, so
@@ -58,7 +59,7 @@ class Pairs:
         for link in set(self.link):
             if (alike := (self.link == link) & (self.outcome == "ok")).any():
                 relative[alike] = np.quantile(self.seconds[alike], 0.1, method="lower") / self.seconds[alike]
-        return relative
+        return np.where(np.isnan(self.control_seconds), relative, self.control_seconds / self.seconds)
 
     def suspects(self) -> list[int]:
         """The ranks with more than one pair, nearly all of them bad, where other pairs are good."""

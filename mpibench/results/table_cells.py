@@ -12,6 +12,7 @@ from mpibench.errors import BadInput
 _HEADER_WITHIN_LINES = 100
 _ALIASES = {"samples_s": "samples_per_second", "samples_sec": "samples_per_second", "time_s": "seconds"}
 _MISSING = {"", "null", "none", "nan", "na", "n/a", "#n/a", "-", "–", "—", "failed", "oom"}
+_SUMMARIES = ("total", "grand total", "sum", "mean", "average")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")  # 1,871 is 1871 in one country and 1.871 in the next
 
 
@@ -41,8 +42,12 @@ def _sheet(body: str, lines_above: int, delimiter: str, columns: list[str]) -> S
     rows = {}
     for line, cells in _records(body, delimiter):
         filled = [cell for cell in cells if cell]
-        # Blank rows, a footnote, and the header again where two tables were joined.
-        if len(filled) < 2 or [_column_name(cell) for cell in filled] == named:
+        # Blank rows, a footnote, a total, and the header again where two tables were joined.
+        if (
+            len(filled) < 2
+            or filled[0].lower().rstrip(":") in _SUMMARIES
+            or [_column_name(cell) for cell in filled] == named
+        ):
             continue
         where = f"line {line + lines_above} has"
         if any(cells[width:]):

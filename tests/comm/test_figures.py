@@ -44,7 +44,7 @@ def test_every_pair_meets_once_in_the_fewest_rounds(size):
 
 def pairs_of(size, seconds, link=lambda a, b: "cross-node"):
     rows = [
-        (a, b, link(a, b), 100, seconds(a, b), 1, "ok" if seconds(a, b) > 0 else "timed out")
+        (a, b, link(a, b), 100, seconds(a, b), 1, "ok" if seconds(a, b) > 0 else "timed out", math.nan)
         for a, b in itertools.combinations(range(size), 2)
     ]
     return Pairs(*map(np.array, zip(*rows, strict=True)))
@@ -77,3 +77,9 @@ def test_sizes_reach_the_largest_and_an_allgathers_divide_among_the_ranks():
     )
     with pytest.raises(BadInput, match="4 bytes to 4G"):
         parse_bytes("--max-bytes", "1T")
+
+
+def test_a_pair_from_a_slow_spell_is_judged_by_its_control():
+    pairs = pairs_of(3, lambda a, b: 3 if a == 0 else 1)
+    pairs.control_seconds[:2] = 2.9, 1
+    assert list(pairs.slow()) == [False, True, False]

@@ -38,7 +38,7 @@ def test_the_published_tables_give_the_published_speedups(corpus):
     [
         CLEAN.replace(",", ";").replace(".", ","),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
-        "Timings, by model,,,\n\n" + CLEAN + ",,,\nSource: our cluster\n",
+        "Timings, by model,,,\n\n" + CLEAN + ",,,\nTotal,,,2815.75\nSource: our cluster\n",
         "sep=;\n" + CLEAN.replace(",", ";"),
         CLEAN.replace("model,threads,batch_size,seconds", "Model, THREADS, Batch size, Time (s)"),
         CLEAN.replace(",", "\t"),

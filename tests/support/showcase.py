@@ -66,7 +66,9 @@ def showcase(largest, name="resnet50"):
         step = 0.3 if device == "cuda" else 1 + jobs**2 / 80
         runs.append(planted(jobs, step_seconds=step, model="exnet", settings=settings))
     seconds = {(a, b): 0.002 if a ^ b == 1 else 0.003 for a, b in itertools.combinations(range(4), 2)}
-    rows = [(a, b, "PIX" if a ^ b == 1 else "SYS", 2**24, s, 1e-5, "ok") for (a, b), s in seconds.items()]
+    rows = [
+        (a, b, "PIX" if a ^ b == 1 else "SYS", 2**24, s, 1e-5, "ok", np.nan) for (a, b), s in seconds.items()
+    ]
     comms = [comm("PIX", bandwidth=8e9 * random.normal(1, 0.02)) for _ in range(3)]
     comms += [comm("SYS", latency=2e-5, bandwidth=5.5e9 * random.normal(1, 0.02)) for _ in range(3)]
     return [*runs, *comms, comm("SYS", 4, pairs=Pairs(*map(np.array, zip(*rows, strict=True))))]
