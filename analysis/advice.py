@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
-from mpibench.advice import plots, tables
+from mpibench.advice import plots, prediction_tables, request_tables
 from mpibench.advice.answer import Advice, Answer, Outlook, advise
 from mpibench.advice.critical_batch import CriticalBatch
 from mpibench.advice.question import Question
@@ -13,7 +13,7 @@ from mpibench.advice.script import batch_script
 from mpibench.report.content import Context, Figure, Row, Section, Table
 from mpibench.report.job_series import job_series
 from mpibench.results.run import Run
-from mpibench.sweep.site import Site, find_site
+from mpibench.sweep.site import find_site
 from mpibench.wording import count, number
 
 ORDER = 0
@@ -31,10 +31,10 @@ _KEYS = (
 def study(runs: Sequence[Run], context: Context) -> Section | None:
     """Unasked, it speaks only where there is a choice to make, and keeps its tables for the page."""
     asked, question = context.question is not None, context.question or Question()
-    advice, site = advise(runs, context, question), find_site(question.site, {})
+    advice = advise(runs, context, question, find_site(question.site, {}))
     answers = [each for each in advice.answers if asked or len({o.devices for o in each.options}) > 1]
     batches = [
-        tables.critical_batch_row(each, found)
+        request_tables.critical_batch_row(each, found)
         for each, found in advice.batches
         if isinstance(found, CriticalBatch) or (asked and sum(len(line.batches) for line in each.lines) > 1)
     ]
@@ -44,10 +44,10 @@ def study(runs: Sequence[Run], context: Context) -> Section | None:
 
     found, listings = [Table(key, "", (), []) for key in _KEYS], []
     for answer in answers:
-        if rows := _choices(answer, site, question):
-            found.append(tables.answer_table(answer, rows, asked))
+        if rows := _choices(answer, question):
+            found.append(request_tables.answer_table(answer, rows, asked))
             found.append(
-                Table("options", "", (), [tables.option_row(answer, each) for each in answer.options])
+                Table("options", "", (), [request_tables.option_row(answer, each) for each in answer.options])
             )
             listings += [
                 (f"{answer.name}: the recommended job", row["script"])
@@ -55,15 +55,17 @@ def study(runs: Sequence[Run], context: Context) -> Section | None:
                 if row["choice"] == "recommended" and row["script"]
             ]
     for outlook in advice.outlooks:
-        found += tables.outlook_tables(outlook, question.what_if, asked)
+        found += prediction_tables.outlook_tables(outlook, question.what_if, asked)
     found += [Table("critical_batch", "", (), batches), Table("independent_jobs", "", (), jobs)]
 
-    findings = [tables.answer_finding(answer) for answer in answers]
+    findings = [request_tables.answer_finding(answer) for answer in answers]
     if question.what_if:
         findings = [f"If so, {finding}" for finding in findings]
         findings += [words for outlook in advice.outlooks if (words := _faster_device(outlook, question))]
     findings += [row["finding"] for row in (*batches, *jobs)]
-    findings += tables.declined_findings([o for o in advice.outlooks if asked or o.series.curve.scaling])
+    findings += prediction_tables.declined_findings(
+        [o for o in advice.outlooks if asked or o.series.curve.scaling]
+    )
     findings = findings or ["There is no valid training run to advise from."]
     return Section(
         "Advice",
@@ -75,13 +77,13 @@ def study(runs: Sequence[Run], context: Context) -> Section | None:
     )
 
 
-def _choices(answer: Answer, site: Site, question: Question) -> list[Row]:
+def _choices(answer: Answer, question: Question) -> list[Row]:
     """Hardware that exists only in a what-if gets no script."""
     return [
         {
             "choice": choice,
-            **tables.option_row(answer, answer.chosen[choice]),
-            "script": None if question.what_if else batch_script(answer.chosen[choice], answer.work, site),
+            **request_tables.option_row(answer, answer.chosen[choice]),
+            "script": None if question.what_if else batch_script(answer.chosen[choice], answer.work),
         }
         for choice in ("recommended", "fastest", "cheapest")
         if choice in answer.chosen
@@ -92,11 +94,12 @@ def _faster_device(outlook: Outlook, question: Question) -> str | None:
     speed, first = question.what_if.device_speed, next(iter(outlook.measured), None)
     if speed == 1 or not (first and first.parts):
         return None
-    gain = tables.prediction_row(outlook.series, first, question.what_if)["gain"]
+    gain = prediction_tables.prediction_row(outlook.series, first, question.what_if)["gain"]
     share = speed * first.parts["compute"] / (gain * sum(first.parts.values()))
     return (
-        f"{tables.series_name(outlook.series)}: a device of {speed:.3g} times the speed makes it {gain:.2f} "
-        f"times as fast on {count(first.workers, 'rank')}, as compute is {share:.0%} of today's step."
+        f"{prediction_tables.series_name(outlook.series)}: a device of {speed:.3g} times the speed "
+        f"makes it {gain:.2f} times as fast on {count(first.workers, 'rank')}, "
+        f"as compute is {share:.0%} of today's step."
     )
 
 
@@ -117,8 +120,9 @@ def _independent_jobs(runs: Sequence[Run], context: Context) -> list[Row]:
 def _figures(advice: Advice, answers: Sequence[Answer], question: Question) -> list[Figure]:
     costs = [
         Figure(
-            f"{answer.name}: time against cost for {tables.option_row(answer, answer.options[0])['work']}. "
-            f"Numbers are {tables.device_name(answer)}s, and pale bars 90% intervals.",
+            f"{answer.name}: time against cost for "
+            f"{request_tables.option_row(answer, answer.options[0])['work']}. "
+            f"Numbers are {request_tables.device_name(answer)}s, and pale bars 90% intervals.",
             partial(plots.draw_time_against_cost, answer),
         )
         for answer in answers

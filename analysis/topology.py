@@ -1,7 +1,6 @@
-"""Throughput by link class, bandwidth against message size, and a map of the pairs."""
+"""Throughput by link class, with a verdict on each pair of classes."""
 
 import itertools
-import math
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from mpibench.report.comm_tables import MICROSECONDS, comm_section, setting_of
 from mpibench.report.content import (
     CLOCK_NAMES,
     Column,
@@ -23,14 +21,12 @@ from mpibench.report.content import (
     text_column,
     whole_column,
 )
-from mpibench.report.link_points import LinkPoint, link_points
-from mpibench.report.plots import doubling_axis, legend_below, logarithmic_y, plot_rows
+from mpibench.report.plots import plot_rows
 from mpibench.report.points import Differences, Point, identity, points_of
 from mpibench.report.statistics import Estimate, rate, ratio_of_means, verdict
-from mpibench.results.comm import CommRun, bus_factor
 from mpibench.results.run import Run
 from mpibench.topology.links import CROSS_NODE, distance, link_class
-from mpibench.wording import bandwidth, count, number, size
+from mpibench.wording import count
 
 ORDER = 16
 _Classes = Mapping[str, Sequence[Point]]
@@ -45,37 +41,7 @@ def study(runs: Sequence[Run], context: Context) -> Section | None:
         tables += [_class_table(name, rows), Table("link_verdicts", "", (), verdicts)]
         caption = f"{name}: throughput by link. Bars are 95% intervals, and dots single launches."
         figures.append(Figure(caption, partial(_draw_classes, classes)))
-
-    points = link_points(context.comms)
-    for collective in dict.fromkeys(name for point in points for name in point.first.collectives):
-        lines = {point.label: rows for point in points if (rows := _size_rows(point, collective))}
-        tables += [
-            _links_table(collective, lines),
-            Table(collective, "", (), list(itertools.chain(*lines.values()))),
-        ]
-        findings += [
-            f"{collective}, {label}: {bandwidth(rows[-1]['busbw'])} of bus bandwidth at "
-            f"{size(rows[-1]['bytes'])}, and {number(rows[0]['seconds'] * 1e6)} µs at "
-            f"{size(rows[0]['bytes'])}."
-            for label, rows in lines.items()
-        ]
-        caption = f"{collective} against message size, from the slowest rank. Bars are 95% intervals."
-        figures += [
-            Figure(caption, partial(_draw_sizes, dict(list(lines.items())[n:][:6])))
-            for n in range(0, len(lines), 6)
-        ]
-
-    repeats = defaultdict(list)
-    for run in context.comms:
-        if run.pairs:
-            repeats[setting_of(run), tuple(map(run.end_name, range(run.world_size)))].append(run)
-    for (setting, _), launches in repeats.items():
-        sections = [comm_section(run) for run in launches]
-        findings += dict.fromkeys(finding for section in sections for finding in section.findings)
-        tables += sections[-1].tables
-        caption = f"Bandwidth of each pair, as the mean of {count(len(launches), 'launch')}: {setting}."
-        figures.append(Figure(caption, partial(_draw_pairs, launches)))
-    return Section("Topology", findings, tables, figures, most_figures=6) if tables else None
+    return Section("Topology", findings, tables, figures) if tables else None
 
 
 def _families(runs: Sequence[Run], context: Context) -> dict[str, _Classes]:
@@ -171,38 +137,6 @@ def _verdicts(classes: _Classes) -> list[Row]:
     return rows
 
 
-def _size_rows(point: LinkPoint, collective: str) -> list[Row]:
-    ranks = point.first.world_size
-    return [
-        {
-            **{"setting": point.label, "ranks": ranks, "nodes": point.first.nodes, "repeats": len(times)},
-            **{
-                "bytes": size_bytes,
-                "seconds": statistics.fmean(times),
-                "algbw": size_bytes * rate(times).value,
-            },
-            **rate(times).times(size_bytes * bus_factor(collective, ranks)).fields("busbw"),
-        }
-        for size_bytes, times in point.seconds(collective).items()
-    ]
-
-
-def _links_table(collective: str, lines: Mapping[str, Sequence[Row]]) -> Table:
-    rows = [
-        {**rows[-1], "collective": collective, "latency_seconds": rows[0]["seconds"]}
-        for rows in lines.values()
-    ]
-    columns = (
-        text_column("setting", "setting"),
-        whole_column("repeats", "launches"),
-        Column("latency_seconds", "smallest message (µs)", MICROSECONDS.show),
-        Column("bytes", "largest", size),
-        Column("algbw", "algorithm bandwidth", bandwidth),
-        Column("busbw", "bus bandwidth", bandwidth),
-    )
-    return Table("links", f"{collective} by link", columns, rows)
-
-
 def _draw_classes(classes: _Classes, figure: Any) -> None:
     axes = figure.subplots()
     counted = next(iter(classes.values()))[0].first.counts_samples
@@ -217,51 +151,3 @@ def _draw_classes(classes: _Classes, figure: Any) -> None:
     axes.set(xlim=(-0.5, len(classes) - 0.5), xlabel="link")
     axes.set_ylabel("throughput (samples/s)" if counted else "throughput (runs an hour)")
     figure.set_figheight(3.2)
-
-
-def _draw_sizes(lines: Mapping[str, Sequence[Row]], figure: Any) -> None:
-    speed, time = figure.subplots(1, 2)
-    handles = [plot_rows(speed, rows, "bytes", "busbw", 1e-9) for rows in lines.values()]
-    for rows in lines.values():
-        plot_rows(time, rows, "bytes", "seconds", 1e6)
-    speed.set(
-        ylabel="bus bandwidth (GB/s)", ylim=(0, 1.15e-9 * max(r["busbw"] for e in lines.values() for r in e))
-    )
-    logarithmic_y(time, "time (µs)")
-    for axes in (speed, time):
-        doubling_axis(axes, (row["bytes"] for rows in lines.values() for row in rows), "message size", size)
-    legend_below(figure, handles, list(lines))
-
-
-def _draw_pairs(launches: Sequence[CommRun], figure: Any) -> None:
-    tables = [run.pairs for run in launches if run.pairs]
-    ends = sorted({*tables[0].first.tolist(), *tables[0].second.tolist()})
-    first, second = (np.searchsorted(ends, column) for column in (tables[0].first, tables[0].second))
-    grid = np.full((len(ends), len(ends)), math.nan)
-    speeds = 1e-9 / np.mean([pairs.seconds / pairs.bytes for pairs in tables], axis=0)
-    grid[first, second] = grid[second, first] = speeds
-    axes = figure.subplots()
-    top = np.nanmax(speeds, initial=1e-9)
-    figure.colorbar(
-        axes.imshow(grid, "viridis", vmin=0, vmax=top, interpolation="none"), label="bandwidth (GB/s)"
-    )
-    ticks = range(0, len(ends), math.ceil(len(ends) / 24))
-    names = [launches[0].end_name(ends[tick]) for tick in ticks]
-    axes.set_xticks(ticks, names, rotation=45, ha="right")
-    axes.set_yticks(ticks, names)
-    axes.grid(visible=False)
-    for a, b, speed, link in (
-        zip(first, second, speeds, tables[0].link, strict=True) if len(ends) <= 8 else ()
-    ):
-        words = (number(speed) if speed > 0 else "failed") + f"\n{link}" * (len(link) < 6)
-        for x, y in ((a, b), (b, a)):
-            axes.text(
-                x,
-                y,
-                words,
-                ha="center",
-                va="center",
-                fontsize=8,
-                color="white" if speed < 0.6 * top else "black",
-            )
-    figure.set_size_inches(6.6, 5)

@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mpibench.advice.critical_batch import CriticalBatch, critical_batch
-from mpibench.advice.options import Option, Work, choose, options_of, work_for
+from mpibench.advice.options import Option, Work, choose, options_of, why_not, work_for
 from mpibench.advice.question import Question
 from mpibench.advice.series import FURTHEST, Declined, Prediction, Series, series_of
 from mpibench.report.content import Context
 from mpibench.report.learning import Study, learning_studies
 from mpibench.report.points import Differences, Traits
 from mpibench.results.run import Run
+from mpibench.sweep.site import Site
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ class Advice:
     answers: Sequence[Answer]
 
 
-def advise(runs: Sequence[Run], context: Context, question: Question) -> Advice:
-    outlooks = [_outlook(series, question) for series in series_of(runs, context, question)]
+def advise(runs: Sequence[Run], context: Context, question: Question, site: Site) -> Advice:
+    outlooks = [_outlook(series, question) for series in series_of(runs, context, question, site)]
     batches = [(study, critical_batch(study)) for study in learning_studies(runs, context.target)]
     families: dict[Traits, list[Outlook]] = defaultdict(list)
     for outlook in outlooks:
@@ -71,7 +72,7 @@ def _outlook(series: Series, question: Question) -> Outlook:
         series,
         [each for each in measured if isinstance(each, Prediction)],
         [each for each in asked if isinstance(each, Prediction)],
-        [each for each in asked if isinstance(each, Declined)],
+        list({each.workers: each for each in (*measured, *asked) if isinstance(each, Declined)}.values()),
     )
 
 
@@ -83,8 +84,10 @@ def _answer(
     question: Question,
 ) -> Answer:
     family = [outlook.series for outlook in outlooks]
-    found = _learning(family[0].curve.baseline.first, batches) if not question.epochs else None
+    found = _learning(family[0].curve.baseline.first, batches)
     work = work_for(family, question, found if isinstance(found, CriticalBatch) else None)
+    if obstacle := why_not(work, family[0].curve.baseline.first, question):
+        return Answer(name, work, (), {}, obstacle)
     if context.target and not work.learning:
         missing = found or "no batch sweep of it was run with --epochs"
         return Answer(name, work, (), {}, f"the time to the target is unknown, as {missing}")

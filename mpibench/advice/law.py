@@ -50,14 +50,19 @@ class Law:
         """h = 1 + s(p - 1) + c p(p - 1), which is Amdahl's law unless four sizes show it bending upwards."""
         from scipy.optimize import nnls
 
-        p, h = np.array(self.sizes), np.array(self.costs)
-        terms = np.stack([p - 1, p * (p - 1) * (len(p) > 3)], axis=1)
-        serial, coherence = nnls(terms / h[:, None], (h - 1) / h)[0]
+        p, h = np.array(self.sizes[self._best :]), np.array(self.costs[self._best :])
+        terms = np.stack([p - p[0], (p * (p - 1) - p[0] * (p[0] - 1)) * (len(p) > 3)], axis=1)
+        serial, coherence = nnls(terms / h[:, None], (h - h[0]) / h)[0]
         return float(serial), float(coherence) * (coherence * p[-1] ** 2 > 1e-6)
+
+    @property
+    def _best(self) -> int:
+        """The most efficient size below the largest. A superlinear start, as from caches, does not go on."""
+        return int(np.argmin(self.costs[:-1]))
 
     def _per_doubling(self) -> float:
         """Mostly the mean so far, and partly the latest, unless that holds the step onto the network."""
         (before, last), (earlier, cost) = self.sizes[-2:], self.costs[-2:]
-        overall = (cost - 1) / math.log2(last)
+        overall = (cost - self.costs[self._best]) / math.log2(last / self.sizes[self._best])
         latest = overall if last == self.first_across_nodes else (cost - earlier) / math.log2(last / before)
         return max(0, 0.75 * overall + 0.25 * latest)

@@ -9,6 +9,7 @@ from mpibench.advice.duration import Overheads, epoch_samples
 from mpibench.advice.question import Question
 from mpibench.advice.series import Z90, Prediction, Series
 from mpibench.results.run import Run
+from mpibench.sweep.site import slurm_seconds
 from mpibench.wording import count, duration, metric_value, number
 
 _LONG_RUN_ERROR = 0.04  # an hour of training meets what a minute of it does not
@@ -20,10 +21,10 @@ class Work:
 
     epochs: float | None
     epoch_size: int | None
-    learning: CriticalBatch | None = None
+    learning: CriticalBatch | None = None  # which batches and rates learn; and, with no epochs, how soon
 
     def describe(self, run: Run) -> str:
-        if self.learning:
+        if self.learning and not self.epochs:
             study = self.learning.study
             return f"reaching {study.example.metric} {metric_value(study.example.metric, study.target)}"
         if run.counts_samples and not self.epoch_size:
@@ -52,6 +53,29 @@ class Option:
     def devices(self) -> int:
         """GPUs, or cores."""
         return self.ranks * (1 if self.series.curve.baseline.first.on_gpus else self.threads)
+
+    @property
+    def device_name(self) -> str:
+        run = self.series.curve.baseline.first
+        return "GPU" if run.on_gpus else "core" if not run.reported or run.reported.threads else "device"
+
+    @property
+    def caveats(self) -> list[str]:
+        """What the data could not settle, or the site would refuse."""
+        series, beyond = self.series, self.prediction.workers > self.series.largest
+        longest = slurm_seconds(series.target.max_time) or math.inf
+        found = {
+            "The table states no nodes, so it may have measured no network.": (
+                beyond and series.curve.over == "ranks" and not series.per_node
+            ),
+            "It is not known whether a node has that many cores.": (
+                beyond and series.curve.over == "threads" and not series.node_cpus
+            ),
+            "The table has no device column, so the script asks for no GPUs.": self.device_name == "device",
+            "It may exceed the site's max_time.": self.seconds and self.seconds[2] > longest,
+            "Its back-test was far off, so only measured sizes were considered.": not series.trusted,
+        }
+        return [words for words, holds in found.items() if holds]
 
     @property
     def time(self) -> float:
@@ -83,18 +107,31 @@ def work_for(family: Sequence[Series], question: Question, learning: CriticalBat
     example = learning.study.example if learning else runs[0]
     size = question.epoch_size or epoch_samples(example)
     if learning:
-        return Work(None, size, learning)
+        return Work(question.epochs, size, learning)
     longest = max(run.settings.get("epochs") or 0 for run in runs)
     if not runs[0].counts_samples:  # its time can be stretched only if it says how many epochs that was
         return Work(longest and (question.epochs or longest), None)
     return Work(question.epochs or longest or 1, size)
 
 
+def why_not(work: Work, run: Run, question: Question) -> str | None:
+    """Why this work cannot be timed, or could not be run."""
+    if not run.counts_samples and (question.epoch_size or (question.epochs and not work.epochs)):
+        unstated = "how many samples" if question.epoch_size else "how many epochs"
+        return f"its times do not say {unstated} they are for"
+    data = work.learning.study.example if work.learning else run
+    held = data.data.get("train_samples", math.inf)
+    if data.settings.get("dataset") != "synthetic" and (question.epoch_size or 0) > held:
+        return f"--epoch-size is more than the {held:,} samples of its data set"
+    return None
+
+
 def options_of(predictions: Sequence[tuple[Series, Prediction]], work: Work) -> list[Option]:
     found = [
         option
         for series, prediction in predictions
-        if not prediction.speculation and (option := _option(series, prediction, work))
+        if prediction.measured or (series.trusted and not prediction.speculation)
+        if (option := _option(series, prediction, work))
     ]
     distinct = {
         (o.ranks, o.threads, o.global_batch_size, o.prediction.nodes): o for o in sorted(found, key=_trust)
@@ -118,9 +155,10 @@ def _option(series: Series, prediction: Prediction, work: Work) -> Option | None
         return None
     per_epoch = work.epoch_size and work.epoch_size // (batch or 1) * (batch or 1)
     amount: float | None  # samples, or multiples of the measured work
-    if work.learning:
-        if not (batch and per_epoch and run.counts_samples and work.learning.covers(batch)):
-            return None
+    to_target = work.learning and not work.epochs
+    if work.learning and not (batch and per_epoch and run.counts_samples and work.learning.covers(batch)):
+        return None
+    if work.learning and per_epoch and to_target:
         amount = work.learning.fit.steps(batch) * batch
         epochs, doubt = amount / per_epoch, math.hypot(doubt, work.learning.fit.error)
         asked_epochs = epochs * math.exp(Z90 * work.learning.fit.error)
@@ -134,16 +172,14 @@ def _option(series: Series, prediction: Prediction, work: Work) -> Option | None
         slow, fast = replace(prediction, error=math.hypot(prediction.error, doubt)).spread
         total = training + overheads.seconds(epochs or 0, ranks)
         # The job runs for whole epochs, and start-up varies far more than steps do.
-        most = math.ceil(asked_epochs) / epochs if work.learning and asked_epochs and epochs else 1
+        most = math.ceil(asked_epochs) / epochs if to_target and asked_epochs and epochs else 1
         steady, startup = total - overheads.startup_seconds, overheads.startup_seconds
         longest = steady * max(1 / slow, most / prediction.spread[0])
         seconds = total, steady / fast + 0.7 * startup, longest + 1.5 * startup
     learner = work.learning.recipe(batch) if work.learning else run
     whole_epochs = math.ceil(asked_epochs) if asked_epochs else None
     effort = (
-        (training if work.learning else prediction.seconds_per_sample)
-        * ranks
-        * (1 if run.on_gpus else threads)
+        (training if to_target else prediction.seconds_per_sample) * ranks * (1 if run.on_gpus else threads)
     )
     return Option(series, prediction, ranks, threads, batch, learner, whole_epochs, training, seconds, effort)
 
@@ -162,7 +198,9 @@ def choose(options: Sequence[Option], question: Question, cutoff: float) -> tupl
     if not (fastest.seconds and cheapest.hours):
         return chosen, "a deadline or a budget needs the amount of work; give --epoch-size and --epochs"
     named = [f"the deadline of {duration(deadline)}"] if deadline else []
-    limits = " and ".join(named + ([f"the budget of {budget:g} device-hours"] if budget else []))
+    limits = " and ".join(
+        named + ([f"the budget of {budget:g} {fastest.device_name}-hours"] if budget else [])
+    )
     fitting = [
         option
         for option in options
@@ -171,8 +209,9 @@ def choose(options: Sequence[Option], question: Question, cutoff: float) -> tupl
     ]
     if not fitting:
         return chosen, (
-            f"nothing meets {limits}. The fastest, on {count(fastest.ranks, 'rank')}, may take "
-            f"{duration(fastest.seconds[2])}, and the cheapest {number(cheapest.hours[2])} device-hours"
+            f"nothing meets {limits}. The fastest, on {count(fastest.devices, fastest.device_name)}, "
+            f"may take {duration(fastest.seconds[2])}, and the cheapest {number(cheapest.hours[2])} "
+            f"{cheapest.device_name}-hours"
         )
     best = min(fitting, key=lambda option: option.time * (option.devices if deadline else 1))
     return chosen | {

@@ -7,8 +7,9 @@ import numpy as np
 
 from mpibench.advice.answer import Answer, Outlook
 from mpibench.advice.critical_batch import CriticalBatch
+from mpibench.advice.prediction_tables import prediction_row, series_name
 from mpibench.advice.question import WhatIf
-from mpibench.advice.tables import device_name, prediction_row, series_name
+from mpibench.advice.request_tables import device_name
 from mpibench.report.plots import (
     COLOURS,
     GUIDE,

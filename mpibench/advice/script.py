@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from mpibench.advice.duration import epoch_samples
 from mpibench.advice.options import Option, Work
 from mpibench.flags import flag_words
 from mpibench.report.learning import RECIPE
@@ -19,7 +20,7 @@ from mpibench.sweep.jobs import directive
 from mpibench.sweep.launch import preparation
 from mpibench.sweep.machine import Machine
 from mpibench.sweep.point import Point
-from mpibench.sweep.site import Site, Target
+from mpibench.sweep.site import Target
 from mpibench.wording import duration
 
 # These say how long or where the measured run was, and not how it trained.
@@ -30,9 +31,9 @@ _OF_THE_MEASUREMENT = {
 _OF_LEARNING = ("dataset", "data_dir", "lr_scaling", *RECIPE)
 
 
-def batch_script(option: Option, work: Work, site: Site) -> str:
+def batch_script(option: Option, work: Work) -> str:
     run = option.series.nearest(option.prediction.workers).first
-    target, nodes = _target(run, site), option.prediction.nodes
+    target, nodes = _target(run, option.series.target), option.prediction.nodes
     per_node = nodes and math.ceil(option.ranks / nodes)
     point = Point(
         {}, {}, target, Machine(""), option.ranks, nodes, per_node, option.threads, run.on_gpus, False, None
@@ -47,6 +48,7 @@ def batch_script(option: Option, work: Work, site: Site) -> str:
         lines.append(
             f"# Expected to take {expected} ({low} to {high}). The limit is a tenth and a minute above that."
         )
+    lines += [f"# {words}" for words in option.caveats]
     lines += [
         "",
         *preparation(target),
@@ -70,9 +72,8 @@ def batch_script(option: Option, work: Work, site: Site) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _target(run: Run, site: Site) -> Target:
+def _target(run: Run, target: Target) -> Target:
     """The site profile's; what that leaves open is as the measured job had it."""
-    target = site.targets.get(run.settings.get("hardware", ""), site.default)
     job = {name: run.scheduler.get(name) for name in ("partition", "mpi_plugin")}
     known = {
         k: v for k, v in job.items() if not getattr(target, k) and re.fullmatch(r"[\w.,-]+", str(v or ""))
@@ -109,6 +110,9 @@ def _flags(option: Option, work: Work, run: Run) -> dict[str, Any]:
     }
     if flags.get("precision") == "default":
         del flags["precision"]
+    measured_size = epoch_samples(option.learner)
+    if flags.get("lr_warmup_epochs") and measured_size and work.epoch_size:  # the ramp keeps its samples
+        flags["lr_warmup_epochs"] = round(flags["lr_warmup_epochs"] * measured_size / work.epoch_size, 4)
     whole_set = work.epoch_size == option.learner.data.get("train_samples") and "epoch_size" not in learned
     length = {"epochs": option.epochs} | ({} if whole_set else {"epoch_size": work.epoch_size})
     return flags | {

@@ -18,10 +18,13 @@ from mpibench.report.link_points import link_points
 from mpibench.report.points import Point
 from mpibench.report.step_parts import parts_of
 from mpibench.results.run import Run
+from mpibench.sweep.site import Site, Target
+from mpibench.wording import count
 
 Z90 = 1.645
 FURTHEST = 8  # times the largest measured size; beyond it is speculation
 _USUAL_NODE = 8  # ranks, where a table does not say how many a node holds
+_WORST_BACK_TEST = 1.5  # as a factor, either way
 _LAUNCH_NOISE = 0.02  # where no repeats tell
 
 
@@ -56,6 +59,7 @@ class Series:
     inside: Link | None
     network: Link | None
     asked_per_node: int | None
+    target: Target  # from the site profile
 
     @property
     def largest(self) -> int:
@@ -81,12 +85,32 @@ class Series:
         run = last.first
         if self.asked_per_node or last.nodes > 1:
             return self.asked_per_node or last.layout.ranks_per_node
-        if run.reported:
-            return max(_USUAL_NODE, last.ranks) if run.reported.nodes else None
         if self.network and not self.inside and last.ranks == 1:  # the only way of growing that was measured
             return math.ceil(self.network.ranks / self.network.nodes)
-        gpus = json.loads(run.topology.get("node", "{}")).get("gpus", 0)
-        return max(last.ranks, gpus if run.on_gpus else run.hardware.get("cores", 0) // last.threads)
+        if run.reported and not self.room:
+            return max(_USUAL_NODE, last.ranks) if run.reported.nodes else None
+        return max(last.ranks, self.room or 1)
+
+    @cached_property
+    def room(self) -> int | None:
+        """The ranks that a node has GPUs or cores for, by the site profile or by the run's record."""
+        last = self.curve.points[-1]
+        run = last.first
+        if run.on_gpus or (run.reported and "device" not in run.settings and self.target.gpus_per_node):
+            return self.target.gpus_per_node or json.loads(run.topology.get("node", "{}")).get("gpus") or None
+        return (self.target.cores_per_node or run.hardware.get("cores", 0)) // last.threads or None
+
+    @property
+    def node_cpus(self) -> int | None:
+        return self.target.cores_per_node or self.curve.points[-1].first.hardware.get("logical_cpus")
+
+    @property
+    def trusted(self) -> bool:
+        """Whether a size that was not measured may be recommended."""
+        error = self.back_test_error
+        return (
+            error is None or self.back_test_was_blind or abs(math.log1p(error)) < math.log(_WORST_BACK_TEST)
+        )
 
     def global_batch_size(self, workers: int) -> int:
         baseline = self.curve.baseline
@@ -159,28 +183,48 @@ class Series:
 
     def _refusal(self, workers: int, nodes: int | None, what_if: WhatIf) -> Declined | None:
         curve, last = self.curve, self.curve.points[-1]
-        over, smallest = curve.over, curve.size(curve.baseline)
-        if not self._steps and len(curve.points) < LEAST_SIZES:
+        over, missing = curve.over, LEAST_SIZES - len(curve.points)
+        if not self._steps and missing > 0:
             reason = f"end-to-end times need {LEAST_SIZES} sizes, and it has {len(curve.points)}"
-            return Declined(workers, reason, f"a run on {2 * self.largest} {over}")
+            more = " and one on ".join(str(self.largest * 2**n) for n in range(1, missing + 1))
+            return Declined(workers, reason, f"a run on {more} {over}")
         if not self._steps and what_if:
             return Declined(workers, "a what-if needs the phases of a step, and it has only end-to-end times")
-        if workers < smallest:
+        if workers < curve.size(curve.baseline):
             return Declined(workers, "that is below its smallest run", f"a run on {workers} {over}")
         if over == "threads":
-            cpus = last.first.hardware.get("logical_cpus")
+            cpus = self.node_cpus
             too_many = cpus and workers > max(self.largest, cpus // last.layout.ranks_per_node)
             return Declined(workers, f"a node has only {cpus} CPUs") if too_many else None
         if not self.weak and 0 < curve.baseline.global_batch_size < workers:
             return Declined(workers, "the global batch has fewer samples than that")
-        across = bool(nodes and nodes > 1)
-        shape = Shape(workers, nodes or 1, 1)
+        if self.weak and workers > self.largest and self._is_falling:
+            reason = f"its throughput already falls at {self.largest} ranks, which the model cannot explain"
+            return Declined(workers, reason)
+        return self._refusal_of_layout(Shape(workers, nodes or 1, 1), what_if)
+
+    def _refusal_of_layout(self, shape: Shape, what_if: WhatIf) -> Declined | None:
+        workers, across, last = shape.ranks, shape.nodes > 1, self.curve.points[-1]
+        comm = [f"`srun -N {nodes} -n 2 mpibench comm`, which takes seconds" for nodes in (1, 2)]
+        measured = last.layout.ranks_per_node
+        if self.asked_per_node and self.room and shape.per_node > max(self.room, measured):
+            return Declined(workers, f"a node has room for only {count(self.room, 'rank')}")
+        if not self._steps and last.nodes > 1 and self.per_node != measured:
+            return Declined(workers, f"its times hold only for {count(measured, 'rank')} a node")
         if not (self._steps.knows(shape) if self._steps else not across or last.nodes > 1):
             where = "across nodes" if across else "between the ranks of a node"
             full = f", and a node is taken to hold {self.per_node} (--ranks-per-node)" * across
-            settles = f"`srun -N {1 + across} -n 2 mpibench comm`, which takes seconds"
             plain = f"a run of {2 * (self.per_node or 1)} ranks on two nodes"
-            return Declined(workers, f"nothing was measured {where}{full}", settles if self._steps else plain)
+            return Declined(
+                workers, f"nothing was measured {where}{full}", comm[across] if self._steps else plain
+            )
+        if self._steps and not self._steps.knows_inside(shape):
+            return Declined(workers, "nothing was measured between the ranks of a node", comm[0])
+        if across and what_if.within_node and shape.per_node > 1 and not (self.inside and self.network):
+            reason = "the link inside a node cannot be told apart from the network"
+            return Declined(
+                workers, reason, "`mpibench comm` inside a node, and with one rank on each of two"
+            )
         change = what_if.network if across else what_if.within_node
         if (
             change
@@ -189,8 +233,17 @@ class Series:
             and not (self.network if across else self.inside)
         ):
             reason = "a rate can only replace one that was measured; a factor such as 2x would do"
-            return Declined(workers, reason, f"`srun -N {1 + across} -n 2 mpibench comm`")
+            return Declined(workers, reason, comm[across])
         return None
+
+    @property
+    def _is_falling(self) -> bool:
+        """A first exchange, or the first over a network, may cost more than it gains, but only once."""
+        if len(self.curve.points) < 2:
+            return False
+        before, last = self.curve.points[-2:]
+        explained = before.ranks == 1 or before.nodes == 1 < last.nodes
+        return not explained and self.curve.speedup(last).value < self.curve.speedup(before).value
 
     def _nodes(self, workers: int) -> int | None:
         if self.curve.over == "threads":
@@ -225,7 +278,7 @@ class Series:
         return Law(sizes, costs, not self.weak, self.per_node is not None, across[0] if across else None)
 
 
-def series_of(runs: Sequence[Run], context: Context, question: Question) -> list[Series]:
+def series_of(runs: Sequence[Run], context: Context, question: Question, site: Site) -> list[Series]:
     """In steady state: start-up is added later, and is not scaled. A single point is weak scaling from it."""
     curves, links = labelled_curves(runs, "steady"), link_points(context.comms)
     phases = defaultdict(list)
@@ -241,6 +294,7 @@ def series_of(runs: Sequence[Run], context: Context, question: Question) -> list
             find_link(links, curve.baseline.first, across_nodes=False),
             find_link(links, curve.baseline.first, across_nodes=True),
             question.ranks_per_node,
+            site.targets.get(curve.baseline.first.hardware_name, site.default),
         )
         for curve in curves
         if curve.scaling or "link" not in curve.baseline.first.settings  # more ranks would have another link

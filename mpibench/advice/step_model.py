@@ -68,6 +68,12 @@ class StepModel:
         in_training = anchor.ranks > 1 and (anchor.nodes > 1) == (shape.nodes > 1)
         return shape.ranks == 1 or in_training or bool(self._link(shape))
 
+    def knows_inside(self, shape: Shape) -> bool:
+        """Whether, on several nodes, anything was measured with more than one rank on each."""
+        together = any(point.layout.ranks_per_node > 1 for point, _ in self.curve)
+        whole = self.network and self.network.ranks > self.network.nodes
+        return shape.per_node == 1 or bool(together or self.inside or whole)
+
     def parts(self, shape: Shape, what_if: WhatIf) -> dict[str, float]:
         """The model gives the nearest measured point exactly, and says only what changes from there."""
         point, measured = self._anchor(shape)

@@ -19,6 +19,8 @@ def main(argv: Sequence[str]) -> int:
     if given.script and os.path.lexists(given.script):
         raise BadInput(f"{given.script} exists, and is not overwritten. Give --script another name.")
     what_if = WhatIf(given.bandwidth, given.node_bandwidth, given.device_speed)
+    if what_if and given.script:
+        raise BadInput("hardware that exists only in a what-if gets no --script. Leave one of them out.")
     question = Question(
         *(given.predict_at or (), given.ranks_per_node, what_if, given.epochs, given.epoch_size),
         *(given.deadline, given.budget, given.site),

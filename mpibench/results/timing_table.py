@@ -63,8 +63,9 @@ def _with_usual_names(sheet: Sheet) -> Sheet:
         if synonym in sheet.columns and counts and "ranks" not in (*sheet.columns, *names.values()):
             names[synonym] = "ranks"
     metric = next((name for name in ("accuracy", "perplexity") if name in sheet.columns), None)
-    named = {"metric": metric} if metric and "metric_value" not in sheet.columns else {}
+    named: dict[str, str] = {"metric": metric} if metric and "metric_value" not in sheet.columns else {}
     names |= dict.fromkeys(named.values(), "metric_value")
+    named |= {"device": "cuda"} if "gpus" in names and "device" not in sheet.columns else {}
     rows = {line: {names.get(k, k): v for k, v in row.items()} | named for line, row in sheet.rows.items()}
     return Sheet(sheet.delimiter, [names.get(name, name) for name in sheet.columns], rows)
 

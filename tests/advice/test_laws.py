@@ -91,3 +91,36 @@ def test_a_long_run_that_departs_from_its_short_one_is_flagged(advise, corpus):
     rows = advise((corpus / "timings/rosie-gan.csv").read_text())["run_length"]
     assert [(row["hardware"], round(row["ratio"], 2)) for row in rows if row["departs"]] == [("1 CPU", 2.14)]
     assert [abs(row["ratio"] - 1) < 0.12 for row in rows if not row["departs"]] == [True] * 3
+
+
+def test_falling_throughput_is_not_carried_on_and_a_superlinear_start_does_not_last(advise):
+    found = advise(
+        table((1, 2, 4, 8), {1: 100, 2: 150, 4: 140, 8: 100}.get, lambda n: 1), "--ranks-per-node=64"
+    )
+    assert (found["predictions"], "already falls at 8 ranks" in found["words"]) == ([], True)
+    found = advise("model,ranks,seconds\na,1,1000\na,2,400\na,4,150\na,8,90\n")
+    efficiencies = [row["efficiency"] for row in found["predictions"]]
+    assert 1000 / 90 / 8 > efficiencies[0] > efficiencies[1] > efficiencies[2]
+
+
+def test_times_from_one_layout_are_not_passed_off_as_anothers(advise):
+    found = advise(
+        table((1, 4, 8), lambda n: 100 * n, lambda n: 1 + n // 8), "--ranks-per-node=1", "--predict-at=4"
+    )
+    assert (found["predictions"], "hold only for 4 ranks a node" in found["words"]) == ([], True)
+
+
+def test_what_a_table_leaves_open_is_said_and_a_site_profile_settles_the_node(advise, tmp_path):
+    rates = "".join(f"a,{n},32,{100 * n}\n" for n in (1, 2, 4))
+    words = advise("model,ranks,batch_size,samples_per_second\n" + rates)["words"]
+    assert ("states no nodes" in words, "asks for no GPUs" in words) == (True, True)
+    (tmp_path / "site.toml").write_text('gpus_per_node = 4\nmax_time = "10"')
+    found = advise(
+        "model,gpus,batch_size,samples_per_second\n" + rates,
+        "--epoch-size=1e6",
+        f"--site={tmp_path}/site.toml",
+    )
+    assert "--gres=gpu:4" in found["recommendations"][0]["script"]
+    assert "exceed the site's max_time" in found["words"]
+    found = advise("model,ranks,seconds\na,1,100\na,2,60\n", "--epochs=90")
+    assert (found["recommendations"], "do not say how many epochs" in found["words"]) == ([], True)

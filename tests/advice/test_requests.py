@@ -60,9 +60,7 @@ def test_fastest_cheapest_and_recommended_come_with_time_cost_rate_and_energy(ad
 def test_a_cutoff_a_deadline_or_a_budget_decides(advise, flags, ranks):
     found = advise(curve(), "--epochs=10", flags)
     assert choices(found).get("recommended") == ranks
-    assert (
-        ranks or "nothing meets the deadline of 60 min. The fastest, on 8 ranks, may take" in found["words"]
-    )
+    assert ranks or "nothing meets the deadline of 60 min. The fastest, on 8 GPUs, may take" in found["words"]
 
 
 def test_the_critical_batch_size_is_recovered_and_its_interval_holds_it():
@@ -97,6 +95,15 @@ def test_simulated_runs_give_the_critical_batch_and_the_time_to_the_target(advis
         27,
     )  # 25, and a seed's 4% more
     assert best["seconds"] == pytest.approx(125 + 7 + 198 - 20 + 25 * 0.5, rel=0.02)
+
+
+def test_with_fixed_epochs_a_sweep_still_rules_out_a_batch_that_does_not_learn(advise):
+    runs = [*sweep_of_batches(), learned(400, "linear", 0, [0.1] * 40)]
+    for run in runs:
+        run.settings.update(lr_schedule="constant", lr_warmup_epochs=2, epoch_size=1000)
+    best = advise(runs, "--epochs=10", "--epoch-size=4000")["recommendations"][0]
+    assert best["batch_size"] == 200
+    assert "--lr-warmup-epochs=0.5" in best["script"]
 
 
 def test_a_target_that_was_never_reached_gets_no_number(advise):

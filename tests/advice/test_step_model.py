@@ -106,3 +106,9 @@ def test_it_declines_to_cross_nodes_on_what_was_measured_within_one(advise):
 )
 def test_ambiguous_flags_are_refused(advise, flag, words):
     assert words in advise([measured()], flag)
+
+
+def test_a_link_inside_the_node_is_never_taken_to_be_free(advise):
+    found = advise([measured(), link()], "--ranks-per-node=4", "--predict-at=8")
+    assert (found["predictions"], "between the ranks of a node" in found["words"]) == ([], True)
+    assert "room for only 4" in advise([measured(), link()], "--ranks-per-node=8", "--predict-at=16")["words"]
