@@ -120,7 +120,10 @@ def test_what_a_table_leaves_open_is_said_and_a_site_profile_settles_the_node(ad
         "--epoch-size=1e6",
         f"--site={tmp_path}/site.toml",
     )
-    assert "--gres=gpu:4" in found["recommendations"][0]["script"]
+    assert (
+        "--ntasks=4 --cpus-per-task=1 --hint=nomultithread --gpus-per-task=1"
+        in found["recommendations"][0]["script"]
+    )
     assert "exceed the site's max_time" in found["words"]
     found = advise("model,ranks,seconds\na,1,100\na,2,60\n", "--epochs=90")
     assert (found["recommendations"], "do not say how many epochs" in found["words"]) == ([], True)

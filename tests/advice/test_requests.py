@@ -77,7 +77,12 @@ def test_the_critical_batch_size_is_recovered_and_its_interval_holds_it():
 def sweep_of_batches():
     """Accuracy passes 0.8 after 100 × (1 + 50 / batch) steps."""
     return [
-        learned(batch, "linear", seed, 0.8 * np.arange(1, 41) * 1000 / (100 * (batch + 50)) * jitter)
+        learned(
+            batch,
+            "linear",
+            seed,
+            np.minimum(0.99, 0.8 * np.arange(1, 41) * 1000 / (100 * (batch + 50)) * jitter),
+        )
         for batch in (10, 20, 50, 100, 200)
         for seed, jitter in enumerate((0.98, 1.02))
     ]
