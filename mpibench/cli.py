@@ -19,6 +19,7 @@ COMMANDS = {
     "compare": ("mpibench.commands.compare", "new results against old; exits with 1 on a real slowdown"),
     "topology": ("mpibench.commands.topology", "how a node's sockets, GPUs and network cards are wired"),
     "comm": ("mpibench.commands.comm", "latency and bandwidth of the links; start it with srun or mpirun"),
+    "tune": ("mpibench.commands.tune", "search the settings that train this model fastest here"),
     "models": ("mpibench.commands.models", "list the models, with parameters and FLOPs"),
     "data": ("mpibench.commands.data", "list, download or export data sets"),
     "install-horovod": ("mpibench.commands.install_horovod", "build Horovod for this environment"),

@@ -27,7 +27,10 @@ def add_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = No
             continue
         if about.extra["heading"] and not only:
             group = parser.add_argument_group(about.extra["heading"])
-        options: dict[str, Any] = {"metavar": about.extra["metavar"], "help": about.description}
+        options: dict[str, Any] = {
+            "metavar": about.extra["metavar"],
+            "help": about.description.replace("%", "%%"),
+        }
         if field.default not in (None, msgspec.NODEFAULT):
             options["help"] += f" (default: {field.default})"
         if isinstance(kind, types.LiteralType):
@@ -55,6 +58,8 @@ def parse_value(name: str, given: Any) -> Any:
 
 def _parse(kind: types.Type, text: Any) -> Any:
     match kind:
+        case types.FloatType() if text.strip().endswith("%"):
+            return _number(text.strip()[:-1]) / 100
         case types.IntType() | types.FloatType():
             return _number(text)
         case types.VarTupleType():
@@ -76,12 +81,15 @@ def expected(name: str) -> str:
     match kind_of(name):
         case types.IntType(ge=least):
             return f"a whole number, {least} or more"
+        case types.FloatType(gt=0, lt=1):
+            return "a fraction or a percentage, such as 0.02 or 2%"
         case types.FloatType(gt=above, lt=below):
             return "a number " + ("above 0" if above == 0 else "from 0 to below 1" if below else "from 0 up")
         case types.VarTupleType():
             return "whole numbers such as 0,2"
         case _:
-            return "names with numbers, such as depth=4,width=256"
+            example = "cycle_ms=2,yield=0" if name == "knobs" else "depth=4,width=256"
+            return f"names with numbers, such as {example}"
 
 
 def kind_of(name: str) -> types.Type:

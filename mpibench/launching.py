@@ -54,6 +54,15 @@ def local_rank(environment: Mapping[str, str]) -> int:
     return next((int(environment[name]) for name in names if name in environment), 0)
 
 
+def spans_nodes(environment: Mapping[str, str]) -> bool:
+    """Every rank gets the same answer."""
+    launch = detect_launch(environment)
+    if launch.launcher == "srun":
+        return int(environment.get("SLURM_STEP_NUM_NODES", 1)) > 1
+    here = environment.get("OMPI_COMM_WORLD_LOCAL_SIZE") or environment.get("MPI_LOCALNRANKS")
+    return bool(here and int(here) < launch.size)
+
+
 def size_mismatch(launch: Launch, world_size: int, library: str) -> str | None:
     """Why the world is not the size asked for, and the fix; None if it is."""
     if world_size == launch.size:

@@ -7,12 +7,14 @@ from msgspec.structs import force_setattr
 
 from mpibench.errors import BadInput
 from mpibench.topology.links import needs_gpus, parse_link
+from mpibench.tuning.knobs import check_knobs
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Index = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 NotNegative = Annotated[float, Meta(ge=0, le=1e9)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
+Share = Annotated[float, Meta(gt=0, lt=1)]
 
 Optimizer = Literal["sgd", "adam", "adamw"]
 LrScaling = Literal["none", "linear", "sqrt"]
@@ -60,6 +62,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     accumulate: Annotated[Count, _about("split each rank's batch into N passes, exchanging once", "N")] = 1
     steps: Annotated[
         Count | None, _about("measured steps, after the warm-up (default: 30 on CPUs, 300 on GPUs)", "N")
+    ] = None
+    until_error: Annotated[
+        Share | None, _about("end once the step time is known to within, say, 2%; --steps is the limit", "X")
     ] = None
     epochs: Annotated[Count | None, _about("passes over the data, warm-up included", "N")] = None
     epoch_size: Annotated[Count | None, _about("samples in an epoch (default: all)", "N")] = None
@@ -113,8 +118,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     tuning: Annotated[Literal["tuned", "stock"], _about("stock leaves every library at its defaults")] = (
         "tuned"
     )
+    knobs: Annotated[
+        dict[str, int | float], _about("change single tuning settings, such as cycle_ms=2", "NAME=N,...")
+    ] = {}
     cpu_kernels: Annotated[
-        Literal["onednn", "generic"] | None, _about("vendor-tuned or plain (default: the framework's choice)")
+        Literal["onednn", "generic"] | None, _about("vendor-tuned or plain (default: as --tuning has it)")
     ] = None
     compile: Annotated[bool, _about("use torch.compile, or XLA in TensorFlow")] = False
 
@@ -138,6 +146,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise BadInput(f"{asked} is for GPUs. CPU ranks have same-socket, cross-socket and cross-node.")
         if own_program:
             return
+        check_knobs(self.knobs)
+        if self.until_error and (self.epochs or self.jobs):
+            raise BadInput("--until-error ends a run early, so it cannot go with --epochs or --jobs.")
         if self.jobs and self.sync not in ("auto", "none"):
             raise BadInput(f"--jobs are independent, so --sync {self.sync} has no meaning. Leave it out.")
         if self.page_cache and self.data_mode != "stream":

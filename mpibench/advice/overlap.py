@@ -9,7 +9,6 @@ from mpibench.results.run import Run
 
 _FORWARD_SHARE = 1 / 3  # of compute, as a backward pass costs two forward ones
 _DDP_BUCKET_BYTES = (2**20, 25 * 2**20)  # the first, and the rest
-_MPI_PIECE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,8 @@ class Messages:
         return float((self.ready * compute_seconds + backlog).max() - compute_seconds)
 
 
-def messages_of(run: Run) -> Messages:
+def messages_of(run: Run, ranks: int, across_nodes: bool) -> Messages:
+    """Those that this run would send on so many ranks."""
     total = run.workload.get("gradient_bytes") or 4 * run.parameters
     # Of a network that is not a layer tree, the gradients are taken to come evenly through the backward pass.
     elements = np.atleast_1d(run.workload.get("gradient_elements", np.ones(16)))
@@ -35,14 +35,22 @@ def messages_of(run: Run) -> Messages:
     ready = (passes - 1 + _FORWARD_SHARE + (1 - _FORWARD_SHARE) * through) / passes
     if run.sync == "ddp":
         return _in_buckets(sizes, ready)
-    # MPI moves nothing unless Horovod's thread is running, and without a CPU of its own it hardly does.
+    piece_bytes = run.tuning.get("piece_kib", 0) * 1024 * ranks
+    # Without a CPU of its own, Horovod's thread runs so seldom that only eager pieces move meanwhile.
     cpus = run.ranks.cpus[0]
-    if run.sync == "horovod" and (run.on_gpus or not cpus or len(parse_cpu_list(cpus)) > run.threads):
+    spare = run.on_gpus or not cpus or len(parse_cpu_list(cpus)) > run.threads
+    if run.sync == "horovod" and (spare or (across_nodes and _cuts_pieces_across_nodes(run))):
         return Messages(sizes, ready)
-    if "mpi_allreduce" in run.tuning:
-        pieces = np.ceil(sizes / _MPI_PIECE_BYTES).astype(int)
+    if piece_bytes:
+        pieces = np.ceil(sizes / piece_bytes).astype(int)
         sizes = np.repeat(sizes / np.maximum(1, pieces), pieces)
     return Messages(sizes, np.ones(len(sizes)))
+
+
+def _cuts_pieces_across_nodes(run: Run) -> bool:
+    """The run itself may have had one node, where Horovod sends whole gradients."""
+    tuned = run.settings.get("tuning") == "tuned" and "yield" in run.tuning
+    return bool(run.framework == "torch" and run.settings.get("knobs", {}).get("piece_kib", tuned))
 
 
 def _in_buckets(sizes: np.ndarray, ready: np.ndarray) -> Messages:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from mpibench.advice.link_model import Link
-from mpibench.advice.overlap import Messages, messages_of
+from mpibench.advice.overlap import messages_of
 from mpibench.advice.question import Bandwidth, WhatIf
 from mpibench.report.noise import before_exchange
 from mpibench.report.points import Point
@@ -49,13 +49,13 @@ class StepModel:
 
     def describe(self) -> str:
         sizes = sorted(point.batch_size for point, _ in self.batches)
+        largest = self.curve[-1][0]
+        messages = messages_of(largest.first, max(2, largest.ranks), largest.nodes > 1 or not self.inside)
         words = [
             f"phases on {', '.join(str(point.ranks) for point, _ in self.curve)} ranks",
             f"compute at batch {', '.join(map(str, sizes))}",
-            f"{number(self._messages.size_bytes.sum() / 1e6)} MB of gradients in "
-            f"{count(len(self._messages.ready), 'message')}"
-            + ", overlapped"
-            * bool(self._messages.ready[0] < 1),
+            f"{number(messages.size_bytes.sum() / 1e6)} MB of gradients in "
+            f"{count(len(messages.ready), 'message')}" + ", overlapped" * bool(messages.ready[0] < 1),
             self.inside and f"{self.inside.describe()} inside a node",
             self.network and f"{self.network.describe()} between nodes",
             not (self.inside or self.network) and "no `comm` result, so the exposed wait is extrapolated",
@@ -140,7 +140,8 @@ class StepModel:
             stages.append((self.network, shape.ranks if whole else shape.nodes, what_if.network))
         if shape.per_node > 1 and self.inside and not (shape.nodes > 1 and whole):
             stages.append((self.inside, shape.per_node, what_if.within_node))
-        run, messages = self.curve[0][0].first, self._messages
+        run = self.curve[0][0].first
+        messages = messages_of(run, shape.ranks, shape.nodes > 1)
         seconds, once = np.zeros(len(messages.ready)), 0.0
         for link, ranks, change in stages:
             seconds += link.transfer(messages.size_bytes, ranks, change)
@@ -178,10 +179,6 @@ class StepModel:
         if len(sizes) > 1:
             slope = min(slope, max(0, (seconds[end] - seconds[inner]) / (sizes[end] - sizes[inner])))
         return float(seconds[end] + slope * (batch_size - sizes[end]))
-
-    @cached_property
-    def _messages(self) -> Messages:
-        return messages_of(self.curve[0][0].first)
 
     @cached_property
     def _jitter(self) -> float:

@@ -15,6 +15,7 @@ from mpibench.errors import BadInput
 from mpibench.hardware.gpus import Gpu
 from mpibench.hardware.network import Interface
 from mpibench.rank.stopwatch import Stopwatch
+from mpibench.rank.tuning import Tuning
 from mpibench.rank.world import World
 from mpibench.settings import Settings
 from mpibench.workload.definition import Recipe, Workload
@@ -34,12 +35,9 @@ class Setup:
     world: World
     sync: str  # never auto
     threads: int
+    tuning: Tuning
     gpu: Gpu | None = None
     interface: Interface | None = None
-
-    @property
-    def tuned_for_cpu(self) -> bool:
-        return self.settings.tuning == "tuned" and self.gpu is None
 
 
 def exchange_class(setup: Setup) -> Any:
@@ -61,7 +59,6 @@ class Trainer(Protocol):
     stopwatch: Stopwatch
     library: str | None  # what carries the gradients: mpi, nccl, gloo or grpc
     facts: dict[str, str | bool]  # how they travel, for the result file
-    tuning: dict[str, str]
     parameters: int  # trainable ones
 
     def rehearse(self, batch: Batch) -> None:

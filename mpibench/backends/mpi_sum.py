@@ -6,12 +6,10 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-_PIECE_BYTES = 2**20  # small enough for MPI's scratch buffer to stay in the cache
 
-
-def sum_in_place(comm: Any, array: Any, in_pieces: bool) -> None:
+def sum_in_place(comm: Any, array: Any, piece_bytes: int) -> None:
     """`array` is flat and contiguous: NumPy's, or a tensor, which mpi4py reads through DLPack."""
-    length = _PIECE_BYTES // array.itemsize if in_pieces else 2**30
+    length = min(piece_bytes // array.itemsize or 2**30, 2**30)
     for start in range(0, len(array), length):
         piece = array[start : start + length]
         if array.dtype == np.float16:

@@ -51,7 +51,8 @@ class HostCarrier:
         self._comm = comm
 
     def buffer(self, values: np.ndarray) -> np.ndarray:
-        return values
+        # On ordinary pages, as a C program's and a framework's are. NumPy asks for faster, huge ones.
+        return np.frombuffer(bytearray(values.data), values.dtype)
 
     def values(self, buffer: np.ndarray) -> np.ndarray:
         return buffer

@@ -22,6 +22,7 @@ from mpibench.rank import provenance
 from mpibench.rank.link import find_link
 from mpibench.rank.placement import choose_device, place
 from mpibench.rank.preparation import Preparation
+from mpibench.rank.tuning import tune_for_run
 from mpibench.rank.wiring import survey
 from mpibench.rank.world import World
 from mpibench.results.comm import CommRun, Pairs, Sizes
@@ -29,6 +30,7 @@ from mpibench.results.destination import check_destination
 from mpibench.results.hdf5 import encode
 from mpibench.results.run import Ranks
 from mpibench.settings import Settings
+from mpibench.tuning.knobs import variables_of
 
 
 def run(
@@ -54,6 +56,7 @@ def run(
         sync = _library(settings, bool(device.gpu), request)
         between = _between(request, ranks)
     link = find_link(world, settings.interface, needs_sockets=sync == "ddp", on_gpu=bool(device.gpu))
+    tuning = tune_for_run(settings, preparation.tuning, world, placement.cores.threads, sync=sync)
     carrier: Carrier = HostCarrier(world.comm)
     if device.gpu or sync != "mpi":
         module = importlib.import_module(f"mpibench.backends.{settings.framework}.collectives")
@@ -89,7 +92,7 @@ def run(
                 pairs=pairs,
                 settings=asked | msgspec.to_builtins(request) | {"sync": sync, "pairwise": between},
                 exchange=exchange,
-                tuning=preparation.tuning,
+                tuning={"situation": str(tuning.situation)} | variables_of(tuning.knobs),
                 software=provenance.software_versions(*{"horovod"} & {sync}, on_gpu=bool(device.gpu))
                 | (backend.versions() if backend else {}),
                 hardware=provenance.node_hardware(),

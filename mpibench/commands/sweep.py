@@ -4,13 +4,13 @@ FILE is an experiment (.toml), a DLBENCH .config, or the name of a shipped exper
 no file, or override the file's keys: `mpibench sweep --model lenet,fcn5 --ranks 1,2,4,8`.
 """
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from mpibench.arguments import Parser
 from mpibench.bundled import bundled_files
 from mpibench.sweep.flag_axes import add_axis_flags
+from mpibench.sweep.site_flags import add_site_flags
 
 
 def main(argv: Sequence[str]) -> int:
@@ -34,8 +34,7 @@ def _parser() -> Parser:
     )
     add = parser.add_argument
     add("file", nargs="?", metavar="FILE")
-    add("--launcher", choices=["srun", "sbatch", "mpirun"], help="default: the site's, or detected")
-    add("--site", default=os.environ.get("MPIBENCH_SITE"), metavar="FILE", help="default: $MPIBENCH_SITE")
+    add_site_flags(parser)
     add("--output", type=Path, metavar="DIR", help="default: results/ and the experiment's name")
     add("--repeats", type=int, metavar="N", help="launches of each point (default: 3)")
     add("--dry-run", action="store_true", help="print the commands and scripts, and run nothing")
@@ -50,13 +49,5 @@ def _parser() -> Parser:
         metavar="NAME=FRAMEWORK",
         help="run a DLBENCH tool's rows in this framework",
     )
-
-    add = parser.add_argument_group("overriding the site profile").add_argument
-    for name in ("account", "partition", "qos", "constraint"):
-        add(f"--{name}", metavar="NAME")
-    add("--time", metavar="TIME", help="the limit for one launch, as Slurm writes it")
-    add("--memory", metavar="SIZE", help="per node, such as 64G")
-    add("--hostfile", metavar="FILE", help="for mpirun")
-    add("--shared", action="store_true", help="do not ask for exclusive nodes")
     add_axis_flags(parser)
     return parser

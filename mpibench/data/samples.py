@@ -31,7 +31,9 @@ class Images:
         return len(self.labels)
 
     def take(self, indices: np.ndarray) -> Batch:
-        return self.pixels[indices], self.labels[indices].astype(np.int64)
+        held = self.pixels  # take() is twice as fast as indexing
+        pixels = held.take(indices, 0) if isinstance(held, np.ndarray) else held[indices]
+        return pixels, self.labels[indices].astype(np.int64)
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,12 @@ def _speed(folder: Path) -> int | None:
     return megabits * 10**6 if megabits > 0 else None
 
 
+def has_rdma(sysfs: Path = Path("/sys")) -> bool:
+    """An InfiniBand, Omni-Path, RoCE or EFA port that is up, or a Slingshot card."""
+    states = sysfs.glob("class/infiniband/*/ports/*/state")
+    return any("ACTIVE" in path.read_text() for path in states) or any(sysfs.glob("class/cxi/*"))
+
+
 def choose_interfaces(nodes: Sequence[Sequence[Interface]], asked: str | None) -> list[Interface]:
     """One interface per node: the one asked for, or those of the fastest network that all nodes are on."""
     if asked:

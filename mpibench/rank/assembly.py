@@ -21,6 +21,7 @@ from mpibench.rank.placement import choose_device, place
 from mpibench.rank.plan import Plan, make_plan, resolve_recipe
 from mpibench.rank.preparation import Preparation
 from mpibench.rank.staging import stage
+from mpibench.rank.tuning import tune_for_run
 from mpibench.rank.wiring import Wiring, survey
 from mpibench.rank.world import World
 from mpibench.results.destination import Destination, check_destination
@@ -94,13 +95,16 @@ def assemble(settings: Settings, preparation: Preparation, world: World) -> Asse
     link = find_link(
         world, settings.interface, needs_sockets=sync in ("ddp", "grpc"), on_gpu=bool(device.gpu)
     )
+    tuning = tune_for_run(
+        settings, preparation.tuning, world, threads, sync=sync, images=workload.image_networks()
+    )
 
     order = Order(len(dataset.train), plan.global_batch_size, plan.steps_per_epoch, settings.seed)
     # Beside a GPU, a thread gathers and uploads the next batches while this one is trained on.
     loaders = settings.loaders if settings.data_mode == "stream" or device.gpu else 0
     flags = {"gpu_unused": device.warning, "mislabelled_data": dataset.warning}
     return Assembly(
-        Setup(settings, workload, recipe, world, sync, threads, device.gpu, link.interface),
+        Setup(settings, workload, recipe, world, sync, threads, tuning, device.gpu, link.interface),
         backend,
         model,
         sizes,

@@ -59,7 +59,7 @@ def describe_run(job: Assembly, preparation: Preparation, trainer: Trainer) -> d
             **dataset.facts,
             **job.staging,
         },
-        "tuning": {**preparation.tuning, **trainer.tuning},
+        "tuning": setup.tuning.record(),
         "software": provenance.software_versions(*packages, on_gpu=bool(setup.gpu)) | job.backend.versions(),
         "hardware": provenance.node_hardware() | job.boundaries,
         "environment": preparation.environment,

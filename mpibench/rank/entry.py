@@ -1,5 +1,6 @@
 """The edge of a rank's process: what must precede MPI, and how every kind of error ends the job."""
 
+import gc
 import importlib
 import os
 import sys
@@ -17,6 +18,7 @@ from mpibench.settings import Settings
 
 def run_rank(settings: Settings, command: Sequence[str], program: str, *arguments: object) -> int:
     """`program` is a module with `run(settings, preparation, world, *arguments)`."""
+    gc.disable()  # until training begins: it would spend a fifth of the frameworks' imports finding nothing
     from mpibench.rank.preparation import prepare
 
     launch = detect_launch(os.environ)

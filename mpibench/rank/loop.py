@@ -1,11 +1,13 @@
 """The training loop. It knows no framework, and never looks inside a step."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from mpibench.backends import Trainer
+from mpibench.rank.control import Control, Request
 from mpibench.rank.plan import Plan
 
 
@@ -28,44 +30,89 @@ class Meter(Protocol):
     def stop(self) -> None: ...
 
 
-def train(
-    plan: Plan,
-    trainer: Trainer,
-    batches: Iterable[list[Any]],
-    evaluate: Callable[[], float],
-    barrier: Callable[[], None],
-    observer: Observer,
-    meter: Meter,
-    before_epoch: Callable[[], None] = lambda: None,
-    clock: Callable[[], float] = time.perf_counter,
-) -> list[Evaluation]:
-    stopwatch, evaluations = trainer.stopwatch, []
+@dataclass(frozen=True)
+class Pauses:
+    """What may happen between two steps, outside the measurement."""
 
-    def start_together(done: int) -> None:
-        stopwatch.settle()
-        barrier()
-        if plan.warmup_steps <= done < plan.total_steps:
-            meter.start()
-        stopwatch.restart()
+    barrier: Callable[[], None]
+    evaluate: Callable[[], float]
+    snapshot: Callable[[], None] = lambda: None
+    before_epoch: Callable[[], None] = lambda: None
 
-    before_epoch()
-    start_together(0)
-    for step, batch in enumerate(batches):
-        trainer.step(batch, plan.learning_rate(step))
-        done = step + 1
-        observer.step_done(done)
 
-        if done % plan.steps_per_epoch == 0:
-            stopwatch.settle()
-            meter.stop()
-            began = clock()
-            evaluations.append(Evaluation(evaluate(), done, clock() - began))
-            observer.evaluated(evaluations[-1])
-            if done < plan.total_steps:
-                before_epoch()
-            start_together(done)
-        elif done == plan.warmup_steps:
-            start_together(done)  # opens the measured window
-    stopwatch.settle()
-    meter.stop()
-    return evaluations
+class _Stop(Exception):
+    pass
+
+
+class Loop:
+    def __init__(
+        self,
+        plan: Plan,
+        trainer: Trainer,
+        control: Control,
+        meter: Meter,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self._plan, self._trainer, self._stopwatch = plan, trainer, trainer.stopwatch
+        self._control, self._meter, self._clock = control, meter, clock
+        self.done = 0  # steps
+        self.evaluations: list[Evaluation] = []
+        self.stopped_by = Request(0)
+
+    def train(self, batches: Iterable[list[Any]], pauses: Pauses, observer: Observer) -> None:
+        plan, self._pauses = self._plan, pauses
+        with suppress(_Stop):
+            with self._pause_together():
+                pauses.before_epoch()
+            for batch in batches:
+                self._trainer.step(batch, plan.learning_rate(self.done))
+                self.done += 1
+                observer.step_done(self.done)
+                if self.done % plan.steps_per_epoch == 0:
+                    with self._pause_together():
+                        observer.evaluated(self._evaluate())
+                        if self.done < plan.total_steps:
+                            pauses.before_epoch()
+                elif self.done == plan.warmup_steps:
+                    with self._pause_together():
+                        pass  # opens the measured window
+                if requests := self._control.poll():
+                    self._answer(requests)
+            self._stopwatch.settle()
+            self._meter.stop()
+            for requests in self._control.finish():
+                self._answer(requests)
+        self._stopwatch.settle()
+        self._meter.stop()
+        for _ in self._control.finish():
+            pass  # after a stop, a word is still under way
+
+    def _evaluate(self) -> Evaluation:
+        began = self._clock()
+        self.evaluations.append(Evaluation(self._pauses.evaluate(), self.done, self._clock() - began))
+        return self.evaluations[-1]
+
+    def _answer(self, requests: int) -> None:
+        if requests & (Request.ENOUGH | Request.INTERRUPT):
+            self.stopped_by = Request(requests)
+            raise _Stop
+        if requests & Request.SNAPSHOT:
+            with self._pause():
+                self._pauses.snapshot()
+
+    @contextmanager
+    def _pause_together(self) -> Iterator[None]:
+        with self._pause():
+            for requests in self._control.meet():
+                self._answer(requests)
+            yield
+            self._pauses.barrier()
+
+    @contextmanager
+    def _pause(self) -> Iterator[None]:
+        self._stopwatch.settle()
+        self._meter.stop()
+        yield
+        if self._plan.warmup_steps <= self.done < self._plan.total_steps:
+            self._meter.start()
+        self._stopwatch.restart()

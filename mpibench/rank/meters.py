@@ -132,7 +132,7 @@ class Meters:
         self._running = False
 
     def start(self) -> None:
-        for meter in self._meters:
+        for meter in () if self._running else self._meters:
             meter.start()
         self._running = True
 

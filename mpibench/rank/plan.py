@@ -14,6 +14,7 @@ from mpibench.workload.definition import Recipe
 
 _DEFAULT_STEPS = {"cpu": 30, "cuda": 300}
 _DEFAULT_WARMUP_STEPS = 5
+_MOST_TIMES_LONGER = 20  # under --until-error
 # SGD's rate would wreck Adam, and Adam's would stall SGD.
 _OTHER_OPTIMIZER: dict[str, dict[str, Any]] = {
     "sgd": {"lr": 0.01},
@@ -88,9 +89,8 @@ def make_plan(settings: Settings, recipe: Recipe, ranks: int, samples: int, devi
     steps_per_epoch = epoch_size // global_batch_size
     warmup = _DEFAULT_WARMUP_STEPS if settings.warmup_steps is None else settings.warmup_steps
     if settings.epochs is None:
-        return Plan(
-            recipe, ranks, steps_per_epoch, warmup + (settings.steps or _DEFAULT_STEPS[device]), warmup
-        )
+        steps = settings.steps or _DEFAULT_STEPS[device] * (_MOST_TIMES_LONGER if settings.until_error else 1)
+        return Plan(recipe, ranks, steps_per_epoch, warmup + steps, warmup)
     total = settings.epochs * steps_per_epoch
     if settings.warmup_steps is None:
         warmup = min(warmup, total // 2)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mpibench.hardware.gpus import Gpu, visible_gpus
 from mpibench.hardware.network import pin_interface
 from mpibench.rank.provenance import relevant_environment
-from mpibench.rank.tuning import tune_for_cpu
+from mpibench.rank.tuning import Tuning, tune_early
 from mpibench.settings import Settings
 
 
@@ -16,13 +16,13 @@ class Preparation:
     command: Sequence[str]
     environment: Mapping[str, str]  # as the user left it, before any tuning
     gpus: tuple[Gpu, ...]
-    tuning: Mapping[str, str]
+    tuning: Tuning
 
 
 def prepare(settings: Settings, command: Sequence[str]) -> Preparation:
     environment = relevant_environment(os.environ)
     gpus = () if settings.device == "cpu" else visible_gpus()
-    tuning = tune_for_cpu() if settings.tuning == "tuned" and not gpus else {}
+    tuning = tune_early(settings, bool(gpus))
     # The only window is shared memory. Open MPI 5's UCX component prints an error when it is asked first.
     os.environ.setdefault("OMPI_MCA_osc", "sm")
     if settings.interface:

@@ -49,10 +49,17 @@ class Stopwatch:
     def latest_loss(self) -> float:
         return self._table[-1] if self._table else math.nan
 
-    def table(self) -> np.ndarray:
-        """[steps, COLUMNS]"""
-        self.settle()
+    @property
+    def finished_steps(self) -> int:
+        return len(self._table) // len(COLUMNS)
+
+    def finished(self) -> np.ndarray:
+        """[steps, COLUMNS], of the steps that the device is known to have finished."""
         return np.array(self._table, np.float32).reshape(-1, len(COLUMNS))
+
+    def table(self) -> np.ndarray:
+        self.settle()
+        return self.finished()
 
     def _close(self, seconds: float, loss: float) -> None:
         self._row[SECONDS], self._row[LOSS] = seconds, loss

@@ -21,7 +21,7 @@ _NEUTRAL_SETTINGS = {
     *("steps", "epochs", "epoch_size", "warmup_steps", "launch"),
     # These are a point's size, or are read from what the run really had.
     *("batch_size", "global_batch_size", "model", "threads", "gpus", "size", "data_dir", "loaders"),
-    *("link", "topology"),
+    *("link", "topology", "knobs", "until_error"),
 }
 _SWITCHES = ("momentum", "weight_decay", "clip_norm")  # only whether they are on changes the work
 _NEUTRAL_VARIABLES = re.compile(
@@ -133,6 +133,7 @@ def traits_of(run: Run, clock: Clock) -> Traits:
     traits |= {"model": run.model, "framework": run.framework, "sync": run.sync, "threads": run.threads}
     traits |= {"processor": run.processors, "model_file": run.workload.get("file_digest")}
     traits |= {f"size {name}": value for name, value in settings.get("size", {}).items()}
+    traits |= {f"knob {name}": value for name, value in settings.get("knobs", {}).items()}
     traits |= {f"{name} version": v for name, v in run.software.items() if name not in _NEUTRAL_SOFTWARE}
     swept = run.environment.get(RECORD_VARIABLE, "").split(",")
     traits |= {n: v for n, v in run.environment.items() if n in swept or not _NEUTRAL_VARIABLES.match(n)}

@@ -21,7 +21,12 @@ EXPORT_COLUMN = "mpibench_table"  # marks a report's own table, which holds no l
 _MEASURES = ("seconds", "samples_per_second")
 _COUNTS = ("ranks", "nodes", "threads", "batch_size", "global_batch_size", "jobs", "steps", "ranks_per_node")
 _NUMBERS = (*_MEASURES, "epochs", "metric_value")
-_STRUCTURED = {"size", "gpus", "output"}  # in a table, these mean something else than the settings do
+_STRUCTURED = {
+    "size",
+    "gpus",
+    "output",
+    "knobs",
+}  # in a table, these mean something else than the settings do
 _SETTINGS = {*Settings.__struct_fields__, "variant", "launch"} - _STRUCTURED
 _KNOWN = {*_SETTINGS, *_COUNTS, *_NUMBERS, "clock", "metric", "status"}
 _REMARKS = re.compile(

@@ -11,7 +11,7 @@ from mpibench.flags import flag, kind_of, parse_value
 from mpibench.sweep.keys import ENV, KEYS, TRAIN_KEYS, checked
 
 # A comma belongs to these values, so only repeating the flag makes an axis of them.
-_WHOLE = ("command", "env", "gpus", "size", "data_dir", "stage_to", "hardware", "topology")
+_WHOLE = ("command", "env", "gpus", "size", "knobs", "data_dir", "stage_to", "hardware", "topology")
 _HELP = {
     "ranks": ("N,...", "processes in all"),
     "nodes": ("N,...", "default: as few as hold the ranks"),
@@ -25,14 +25,17 @@ _HELP = {
 }
 
 
-def add_axis_flags(parser: argparse.ArgumentParser) -> None:
+def add_axis_flags(parser: argparse.ArgumentParser, lists: bool = True) -> None:
+    several = f"take lists such as 1,2,4. Repeat {', '.join(map(flag, _WHOLE))} instead."
     group = parser.add_argument_group(
-        "axes",
-        "These, and every flag of `mpibench train`, take lists such as 1,2,4. "
-        f"Repeat {', '.join(map(flag, _WHOLE))} instead.",
+        "axes" if lists else "the point",
+        f"These, and every flag of `mpibench train`, {several if lists else 'take one value each.'}",
     )
     for key in KEYS:
         metavar, text = _HELP.get(key, (None, argparse.SUPPRESS))
+        if not lists:
+            metavar = metavar and metavar.removesuffix(",...")
+            text = argparse.SUPPRESS if key in ("comm", "command") else text
         switch: dict[str, Any] = {"nargs": "?", "const": "true"} if key == "compile" else {}
         group.add_argument(flag(key), action="append", metavar=metavar, help=text, **switch)
 

@@ -22,8 +22,9 @@ from mpibench.sweep.planning import label, varying
 from mpibench.sweep.point import Point
 from mpibench.sweep.site import Launcher, Target
 
-# These decide who pays and what a launch may take, not what it measures. Of a host file, the hosts count.
-_NOT_IDENTITY = {"account", "qos", "time", "max_time", "memory", "hostfile"}
+# These decide who pays and what a launch may take, not what it measures. Of a host file, the hosts count;
+# of knobs, those among the flags.
+_NOT_IDENTITY = {"account", "qos", "time", "max_time", "memory", "hostfile", "knobs"}
 _LARGEST_HASHED_BYTES = 2**26
 
 

@@ -80,6 +80,8 @@ def make_point(
     flags = {key: value for key, value in values.items() if key in TRAIN_KEYS}
     if "comm" in values:
         values, flags = _for_comm(values, machine)
+    elif target.knobs and "command" not in values and flags.get("tuning") != "stock":
+        flags["knobs"] = dict(target.knobs) | flags.get("knobs", {})
     if "target" in values:
         flags.setdefault("hardware", values["target"])
     if flags.get("device", "auto") == "auto":  # settled here, as the layout depends on it

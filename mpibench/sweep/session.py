@@ -23,19 +23,19 @@ from mpibench.sweep.dry_run import show_plan
 from mpibench.sweep.experiment import Experiment, checked_repeats, read_experiment
 from mpibench.sweep.flag_axes import axes_from_flags
 from mpibench.sweep.launch import Launch, plan_launches
-from mpibench.sweep.machine import detect_launcher
 from mpibench.sweep.outcome import is_finished
 from mpibench.sweep.planning import Planner
 from mpibench.sweep.quick import quick_points
 from mpibench.sweep.running import run_sweep
-from mpibench.sweep.site import Launcher, Site, find_site
+from mpibench.sweep.site import Site
+from mpibench.sweep.site_flags import launcher_from_flags, site_from_flags
 from mpibench.wording import count
 
 _QUICK_DATA = "quick-data"
 
 
 def sweep(arguments: argparse.Namespace) -> int:
-    site = _site(arguments)
+    site = site_from_flags(arguments)
     experiment = _experiment(arguments)
     launches, notes = _plan(arguments, experiment, site)
     for note in notes:
@@ -63,16 +63,7 @@ def sweep(arguments: argparse.Namespace) -> int:
 def _plan(
     arguments: argparse.Namespace, experiment: Experiment, site: Site
 ) -> tuple[list[Launch], list[str]]:
-    wanted: Launcher | None = "sbatch" if arguments.detach else "mpirun" if arguments.hostfile else None
-    launcher = arguments.launcher or wanted or site.launcher or detect_launcher()
-    for given, name, only in (
-        (arguments.detach, "--detach", "sbatch"),
-        (arguments.hostfile, "--hostfile", "mpirun"),
-        (arguments.oversubscribe, "--oversubscribe", "mpirun"),
-    ):
-        if given and launcher != only:
-            raise BadInput(f"{name} works only with --launcher {only}, and the launcher is {launcher}.")
-
+    launcher = launcher_from_flags(arguments, site, arguments.detach, arguments.oversubscribe)
     from_flags = axes_from_flags(vars(arguments))
     if arguments.quick:
         experiment = dataclasses.replace(experiment.overridden(experiment.quick), repeats=1)
@@ -105,12 +96,6 @@ def _experiment(arguments: argparse.Namespace) -> Experiment:
     if arguments.tool:
         raise BadInput("--tool is for DLBENCH .config files. Use --framework.")
     return read_experiment(path) if path else Experiment("sweep", "the command line")
-
-
-def _site(arguments: argparse.Namespace) -> Site:
-    keys = ("account", "partition", "qos", "constraint", "time", "memory", "hostfile")
-    overrides = {key: value for key in keys if (value := getattr(arguments, key)) is not None}
-    return find_site(arguments.site, overrides | ({"exclusive": False} if arguments.shared else {}))
 
 
 def _report(launches: Sequence[Launch], folder: Path, clock: Clock, as_json: bool) -> None:

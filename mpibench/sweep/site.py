@@ -11,6 +11,7 @@ import msgspec
 from mpibench.bundled import locate_toml
 from mpibench.errors import BadInput, unknown
 from mpibench.settings import Count, Index
+from mpibench.tuning.knobs import check_knobs
 from mpibench.user_files import check_keys, converted, read_toml
 
 Launcher = Literal["srun", "sbatch", "mpirun"]
@@ -41,6 +42,8 @@ class Target(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     hostfile: str | None = None
     mpi: Literal["openmpi", "mpich"] | None = None
     mpirun_options: tuple[str, ...] = ()
+
+    knobs: tuple[tuple[str, float], ...] = ()  # written as a table
 
     setup: tuple[str, ...] = ()  # lines of bash
     modules: tuple[str, ...] = ()
@@ -95,13 +98,21 @@ def read_site(path: Path | None, overrides: Mapping[str, Any]) -> Site:
 
 
 def _values(table: Any, where: str) -> dict[str, Any]:
-    kinds = {entry.name: entry.type for entry in msgspec.structs.fields(Target)}
+    kinds = {entry.name: entry.type for entry in msgspec.structs.fields(Target)} | {
+        "knobs": dict[str, int | float]
+    }
     values = {k: converted(v, kinds[k], f"{where}: {k}") for k, v in check_keys(table, kinds, where).items()}
     for key in values.keys() & {"time", "max_time"}:
         if not slurm_seconds(values[key]):
             raise BadInput(
                 f'{where}: {key} cannot be {values[key]!r}. Write it as Slurm does: "30", "1:30:00".'
             )
+    if "knobs" in values:
+        try:
+            check_knobs(values["knobs"])
+        except BadInput as error:
+            raise BadInput(f"{where}: {error}") from None
+        values["knobs"] = tuple(values["knobs"].items())
     return values
 
 

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from mpibench.errors import BadInput
 from mpibench.settings import Count, Fraction, LrScaling, LrSchedule, NotNegative, Optimizer, Positive
+from mpibench.workload.layers import Conv
 from mpibench.workload.tasks import Adversarial, Task
 from mpibench.workload.tree import Layer, Node
 
@@ -64,6 +65,16 @@ class Workload:
             network.trace(shape) if isinstance(network, Layer) else network
             for network, (shape, _) in zip(given, self.task.shapes, strict=True)
         ]
+
+    def image_networks(self) -> Literal["tree", "native"] | None:
+        """The kind of networks that convolve its images, if any may."""
+        networks = self.networks()
+        if len(getattr(self.task, "shape", ())) != 3:
+            return None
+        trees = [network for network in networks if isinstance(network, Node)]
+        if len(trees) < len(networks):
+            return "native"
+        return "tree" if any(isinstance(node.layer, Conv) for tree in trees for node in tree.walk()) else None
 
     def training_flops(self) -> int | None:
         """Per sample; unknown for a native network."""

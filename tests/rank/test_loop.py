@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from mpibench.rank.console import Silent
-from mpibench.rank.loop import Evaluation, train
+from mpibench.rank.loop import Evaluation, Loop, Pauses
 from mpibench.rank.plan import Plan
 from mpibench.rank.stopwatch import COMPUTE, DATA, SECONDS, Stopwatch
 from mpibench.workload import Recipe
@@ -39,10 +39,12 @@ def test_pauses_lie_outside_the_steps_and_the_window_opens_with_a_barrier():
     trainer = SimpleNamespace(step=step, stopwatch=stopwatch)
     started = []
     meter = SimpleNamespace(start=lambda: started.append(len(rates)), stop=lambda: None)
-    evaluations = train(plan, trainer, batches(), evaluate, barrier, Silent(), meter, clock=lambda: clock.now)
+    control = SimpleNamespace(poll=lambda: 0, meet=list, finish=list)
+    loop = Loop(plan, trainer, control, meter, lambda: clock.now)
+    loop.train(batches(), Pauses(barrier, evaluate), Silent())
 
     assert started == [2, 3, 6]  # at each stretch of measured steps
-    assert evaluations == [Evaluation(0.9, 3, 100), Evaluation(0.9, 6, 100)]
+    assert loop.evaluations == [Evaluation(0.9, 3, 100), Evaluation(0.9, 6, 100)]
     assert barriers == [0, 2, 3, 6]  # none between ordinary steps
     assert rates == [1, 2, 3, 4, 4, 4, 4]
     np.testing.assert_array_equal(stopwatch.table(), [[3, 1, 2, np.nan, np.nan, 0.5]] * 7)

@@ -72,7 +72,6 @@ def test_the_result_records_the_ramp_and_the_tuning_but_no_secret(shell):
     assert "HOROVOD_CYCLE_TIME" not in run.tuning
     assert run.tuning["OMPI_MCA_mpi_yield_when_idle"] == "1"
     assert b"hunter2" not in run.path.read_bytes()
-    assert shell.train(QUICK, "--tuning stock").tuning == {}
 
 
 def test_unbound_ranks_get_cores_of_their_own_and_too_many_are_flagged(shell):

@@ -8,7 +8,9 @@ from mpibench.backends import Setup
 from mpibench.backends.selection import load_backend
 from mpibench.data import synthetic
 from mpibench.rank.plan import resolve_recipe
+from mpibench.rank.tuning import Tuning, choose_knobs
 from mpibench.settings import Settings
+from mpibench.tuning.knobs import Situation
 from mpibench.workload.model_file import load_model_file
 from tests.support.needs import need_modules
 
@@ -19,7 +21,9 @@ def make_trainer(framework, model, workload=None, **given):
     need_modules(framework)
     settings = Settings(framework=framework, model=model, sync="none", **given)
     workload = workload or load_model_file(model).workload(settings.size)
-    setup = Setup(settings, workload, resolve_recipe(settings, workload.recipe, 1), _ALONE, "none", threads=2)
+    situation = Situation(framework, False, "shared memory", "none", images=workload.image_networks())
+    tuning = Tuning(situation, choose_knobs(settings, situation, {}, early=False))
+    setup = Setup(settings, workload, resolve_recipe(settings, workload.recipe, 1), _ALONE, "none", 2, tuning)
     backend = load_backend(framework)
     backend.configure(setup)
     trainer = backend.make_trainer(setup)

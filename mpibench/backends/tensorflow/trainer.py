@@ -43,7 +43,6 @@ class TensorFlowTrainer:
         self._updates = [self._update(*pair) for pair in self._objectives.losses]
 
         self.library: str | None = self._exchange.library
-        self.tuning: dict[str, str] = self._exchange.tuning
         self.facts: dict[str, str | bool] = {
             "sparse_gradients": "dense" if self._has_sparse_layer() else "none",
             "staged_through_host": bool(setup.gpu) and self.library in ("mpi", "grpc"),

@@ -36,6 +36,7 @@ def configure(setup: Setup) -> None:
         torch.backends.mkldnn.enabled = settings.cpu_kernels == "onednn"  # type: ignore[assignment]
     if setup.gpu:
         torch.cuda.set_device(setup.gpu.index)
+        torch.backends.cudnn.benchmark = bool(setup.tuning["cudnn_search"])
         check_gpu_precision(setup, torch.cuda.get_device_capability())
         if settings.arithmetic != "default":
             tf32 = settings.arithmetic == "tf32"

@@ -19,9 +19,11 @@ class Objectives:
     predict: Callable[..., Tensor]
 
 
-def network_input(pixels: Tensor, shape: tuple[int, ...]) -> Tensor:
+def network_input(
+    pixels: Tensor, shape: tuple[int, ...], layout: torch.memory_format = torch.contiguous_format
+) -> Tensor:
     """Bytes to the network's input. Done on the device, so that only bytes cross the bus."""
-    x = (pixels / 127.5).sub_(1)
+    x = pixels.to(torch.get_default_dtype(), copy=True).div_(127.5).sub_(1)
     if len(shape) != 3:
         return x
     if (x.shape[3], shape[2]) == (3, 1):
@@ -29,7 +31,10 @@ def network_input(pixels: Tensor, shape: tuple[int, ...]) -> Tensor:
     x = x.permute(0, 3, 1, 2)
     if x.shape[2:] != shape[:2]:
         x = functional.interpolate(x, shape[:2], mode="bilinear")
-    return x.expand(-1, shape[2], -1, -1).clone(memory_format=torch.contiguous_format)
+    x = x.expand(-1, shape[2], -1, -1)
+    # Convolutions keep their input's layout. With one channel, only the strides tell the two apart.
+    ready = x.stride(1) == 1 if layout == torch.channels_last else x.stride(1) > 1
+    return x.contiguous(memory_format=layout) if ready else x.clone(memory_format=layout)
 
 
 def objectives(task: tasks.Task, networks: Sequence[nn.Module]) -> Objectives:

@@ -4,16 +4,18 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mpibench.backends import ADAM_EPSILON, Setup, check_output_shape, exchange_class
+from mpibench.backends import Setup, check_output_shape, exchange_class
 from mpibench.backends.torch.cuda_stopwatch import CudaStopwatch
 from mpibench.backends.torch.exchanges import Exchange, Loss
 from mpibench.backends.torch.network import SparseDense, build, trainable
 from mpibench.backends.torch.objectives import network_input, objectives
+from mpibench.backends.torch.optimizer import Optimizer
 from mpibench.backends.torch.uploads import Upload, Uploader
 from mpibench.errors import BadInput
 from mpibench.rank.stopwatch import DATA, SYNC, UPDATE, Stopwatch
@@ -26,7 +28,7 @@ _LOW_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16}
 @dataclass(frozen=True)
 class _Update:
     exchange: Exchange
-    optimizer: torch.optim.Optimizer
+    optimizer: Any  # our Optimizer, which has what GradScaler needs of torch's
     scaler: torch.amp.GradScaler
 
 
@@ -34,7 +36,7 @@ class TorchTrainer:
     def __init__(self, setup: Setup) -> None:
         self._setup, settings = setup, setup.settings
         self._device = torch.device("cuda", setup.gpu.index) if setup.gpu else torch.device("cpu")
-        self.tuning = {"optimizer": "fused"} if settings.tuning == "tuned" else {}
+        self._layout = torch.channels_last if setup.tuning["channels_last"] else torch.contiguous_format
         self.stopwatch = CudaStopwatch() if setup.gpu else Stopwatch()
         self._uploader = Uploader(self._device) if setup.gpu else None
 
@@ -75,7 +77,6 @@ class TorchTrainer:
         self._updates = [self._update(exchange_class(setup), *pair) for pair in self._objectives.losses]
         self.library = self._updates[0].exchange.library
         self.facts["staged_through_host"] = self._updates[0].exchange.staged
-        self.tuning |= self._updates[0].exchange.tuning
 
     def upload(self, batch: Batch) -> Batch | Upload:
         return self._uploader(batch) if self._uploader else batch
@@ -111,19 +112,21 @@ class TorchTrainer:
             with self._autocast():
                 return loss(*batch)
 
-        optimizer = _optimizer(self._setup, trainable(network))
-        function = torch.compile(at_precision) if self._setup.settings.compile else at_precision
+        optimizer = Optimizer(
+            self._setup.recipe, trainable(network), bool(self._setup.tuning["fused_optimizer"])
+        )
+        function = at_precision if self._setup.settings.arithmetic in _LOW_PRECISION else loss
+        function = torch.compile(function) if self._setup.settings.compile else function
         module = Loss(network, function, skips_parameters="unused_parameters" in self.facts)
         scaler = torch.amp.GradScaler(self._device.type, enabled=self._setup.settings.precision == "fp16")
-        return _Update(kind(self._setup, module, optimizer, self.stopwatch), optimizer, scaler)
+        return _Update(kind(self._setup, module, self.stopwatch), optimizer, scaler)
 
     def _apply(self, update: _Update, learning_rate: float) -> None:
         # All of this follows the exchange, so every rank clips alike and skips the same overflowed steps.
         if self._setup.recipe.clip_norm:
             update.scaler.unscale_(update.optimizer)
             nn.utils.clip_grad_norm_(update.exchange.parameters, self._setup.recipe.clip_norm)
-        update.optimizer.param_groups[0]["lr"] = learning_rate
-        update.scaler.step(update.optimizer)
+        update.scaler.step(update.optimizer, learning_rate)
         update.scaler.update()
 
     def _autocast(self) -> torch.autocast:
@@ -133,7 +136,7 @@ class TorchTrainer:
     def _on_device(self, batch: Batch | Upload) -> list[Tensor]:
         tensors = batch.claim() if isinstance(batch, Upload) else [torch.from_numpy(array) for array in batch]
         if shape := getattr(self._setup.workload.task, "shape", None):
-            tensors[0] = network_input(tensors[0], shape)
+            tensors[0] = network_input(tensors[0], shape, self._layout)
         return tensors
 
 
@@ -141,22 +144,6 @@ def _check_output(shape: Shape, network: nn.Module, inputs: object, output: obje
     if not isinstance(output, Tensor):
         raise BadInput(f"the network returns a {type(output).__name__}. It must return one tensor.")
     check_output_shape(tuple(output.shape[1:]), (shape[2], *shape[:2]) if len(shape) == 3 else shape)
-
-
-def _optimizer(setup: Setup, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-    recipe = setup.recipe
-    # On a GPU, only a fused optimizer skips an overflowed fp16 step without the host waiting to hear of it.
-    fused = True if setup.settings.tuning == "tuned" else None
-    if recipe.optimizer == "sgd":
-        sgd = torch.optim.SGD(parameters, recipe.lr, recipe.momentum, 0, recipe.weight_decay, fused=fused)
-        # torch 2.13's fused kernel leaves its own buffers uninitialised if its first step overflows.
-        for parameter in parameters if recipe.momentum else ():
-            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-        return sgd
-    adam = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
-    return adam(
-        parameters, recipe.lr, (recipe.momentum, recipe.beta2), ADAM_EPSILON, recipe.weight_decay, fused=fused
-    )
 
 
 def _densify(networks: nn.Module) -> str:

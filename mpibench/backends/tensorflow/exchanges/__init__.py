@@ -14,7 +14,6 @@ class Exchange:
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.tuning: dict[str, str] = {}
 
     @staticmethod
     def start(setup: Setup) -> None:

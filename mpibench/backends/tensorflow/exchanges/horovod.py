@@ -15,9 +15,7 @@ class HorovodExchange(Exchange):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.library = "nccl" if setup.gpu and hvd.nccl_built() else "mpi"
-        self.sums = setup.tuned_for_cpu
-        if self.sums:
-            self.tuning["horovod_op"] = "Sum"
+        self.sums = bool(setup.tuning["sum"])
 
     @staticmethod
     def start(setup: Setup) -> None:

@@ -16,8 +16,7 @@ class MpiExchange(Exchange):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        if setup.tuned_for_cpu:
-            self.tuning["mpi_allreduce"] = "in 1 MiB pieces"
+        self._piece_bytes = setup.tuning.piece_bytes(setup.world.size)
 
     def reduce(self, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
         summed = tf.numpy_function(self._sum, gradients, [gradient.dtype for gradient in gradients])
@@ -29,7 +28,7 @@ class MpiExchange(Exchange):
     def _sum(self, *gradients: np.ndarray) -> list[np.ndarray]:
         sums = [_aligned_copy(gradient) for gradient in gradients]  # a tensor may be shared, so not in place
         for array in sums:
-            sum_in_place(self.setup.world.comm, array.reshape(-1), self.setup.tuned_for_cpu)
+            sum_in_place(self.setup.world.comm, array.reshape(-1), self._piece_bytes)
         return sums
 
 

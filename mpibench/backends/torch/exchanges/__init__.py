@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from mpibench.backends import Setup
@@ -32,19 +31,16 @@ class Exchange:
     # Rather than averages. The loss is then divided by the ranks, which saves a pass over memory.
     sums = False
 
-    def __init__(
-        self, setup: Setup, loss: Loss, optimizer: torch.optim.Optimizer, stopwatch: Stopwatch
-    ) -> None:
+    def __init__(self, setup: Setup, loss: Loss, stopwatch: Stopwatch) -> None:
         self.setup, self.loss, self.stopwatch = setup, loss, stopwatch
         self.parameters = trainable(loss)
-        self.tuning: dict[str, str] = {}
-        self.attach(optimizer)
+        self.attach()
 
     @staticmethod
     def start(setup: Setup) -> None:
         """Start the library, once per process and before any network exists."""
 
-    def attach(self, optimizer: torch.optim.Optimizer) -> None:
+    def attach(self) -> None:
         """Hook into the network, and give every rank the weights of rank 0."""
 
     def backward(self, passes: Sequence[list[Tensor]], scale: Callable[[Tensor], Tensor]) -> list[Tensor]:

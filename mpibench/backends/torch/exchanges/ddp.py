@@ -14,6 +14,7 @@ from mpibench.hardware.gpus import Gpu
 from mpibench.hardware.network import Interface
 from mpibench.rank.stopwatch import COMPUTE
 from mpibench.rank.world import World
+from mpibench.tuning.knobs import KNOBS
 
 
 def start_process_group(world: World, interface: Interface | None, gpu: Gpu | None) -> distributed.Store:
@@ -36,14 +37,15 @@ class DdpExchange(Exchange):
         if not distributed.is_initialized():
             start_process_group(setup.world, setup.interface, setup.gpu)
 
-    def attach(self, optimizer: torch.optim.Optimizer) -> None:
+    def attach(self) -> None:
         self.library = "nccl" if self.setup.gpu else "gloo"
-        if self.setup.tuned_for_cpu:
-            self.tuning["ddp"] = "gradient_as_bucket_view"
+        tuning = self.setup.tuning
         self._ddp = torch.nn.parallel.DistributedDataParallel(
             self.loss,
             broadcast_buffers=False,  # batch norm stays per rank, as under the other exchanges
-            gradient_as_bucket_view=self.setup.tuned_for_cpu,
+            gradient_as_bucket_view=bool(tuning["bucket_view"]),
+            # Left unset, the first bucket is a small one.
+            bucket_cap_mb=None if tuning["bucket_mib"] == KNOBS["bucket_mib"].stock else tuning["bucket_mib"],
             find_unused_parameters=self.loss.skips_parameters,
         )
         if self.setup.settings.compression == "fp16":

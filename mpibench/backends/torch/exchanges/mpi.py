@@ -11,9 +11,8 @@ class MpiExchange(Exchange):
     library = "mpi"
     sums = True
 
-    def attach(self, optimizer: torch.optim.Optimizer) -> None:
-        if self.setup.tuned_for_cpu:
-            self.tuning["mpi_allreduce"] = "in 1 MiB pieces"
+    def attach(self) -> None:
+        self._piece_bytes = self.setup.tuning.piece_bytes(self.setup.world.size)
         # MPI has no 16-bit float, and our own sum of them runs on the host.
         self._direct = (
             bool(self.setup.gpu) and self.setup.settings.compression == "none" and mpi_is_cuda_aware()
@@ -35,10 +34,10 @@ class MpiExchange(Exchange):
             sent = gradient.to(dtype=wire).contiguous()  # no copy, unless one is needed
             if self._direct:
                 torch.cuda.current_stream().synchronize()  # MPI knows nothing of streams
-                sum_in_place(self.setup.world.comm, sent.view(-1), in_pieces=False)
+                sum_in_place(self.setup.world.comm, sent.view(-1), self._piece_bytes)
             else:
                 sent = sent.cpu()
-                sum_in_place(self.setup.world.comm, sent.view(-1).numpy(), self.setup.tuned_for_cpu)
+                sum_in_place(self.setup.world.comm, sent.view(-1).numpy(), self._piece_bytes)
             if sent.data_ptr() != gradient.data_ptr():
                 gradient.copy_(sent)
 

@@ -1,0 +1,1 @@
+"""The settings that change speed and not arithmetic: what they are, their defaults, and searching them."""

@@ -1,0 +1,126 @@
+"""Every setting that tuning may change, declared once. docs/tuning.md gives the reason for each."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from mpibench.errors import BadInput, unknown
+
+Knobs = Mapping[str, float]
+Network = Literal["shared memory", "tcp", "fabric"]
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What decides which knobs act on a run, and their defaults."""
+
+    framework: str
+    on_gpu: bool
+    network: Network
+    # The rest is unknown until MPI has started.
+    sync: str | None = None
+    spare_cpus: bool = False  # a rank has more CPUs than threads
+    images: Literal["tree", "native"] | None = None  # what kind of network convolves them
+
+    def __str__(self) -> str:
+        device = "GPUs" if self.on_gpu else f"CPUs, {'some' if self.spare_cpus else 'none'} to spare"
+        return f"{device}; {self.network}"
+
+
+@dataclass(frozen=True)
+class Knob:
+    acts_on: Callable[[Situation], bool]
+    stock: float = 0  # at this value nothing is set
+    choices: tuple[float, ...] = (0, 1)  # those that `mpibench tune` tries
+    most: float = 1
+    variables: Callable[[float], dict[str, str]] = lambda value: {}
+    code: str = ""  # how a user's own script gets the effect, where no variable does
+    early: bool = False  # set before MPI starts and the framework loads
+
+    @property
+    def is_switch(self) -> bool:
+        return self.most == 1
+
+
+# In the order in which they are searched: those that have mattered most come first.
+KNOBS = {
+    "onednn": Knob(
+        lambda s: s.framework == "tensorflow" and not s.on_gpu,
+        variables=lambda _: {"TF_ENABLE_ONEDNN_OPTS": "1"},
+        early=True,
+    ),
+    "yield": Knob(lambda s: True, variables=lambda _: {"OMPI_MCA_mpi_yield_when_idle": "1"}, early=True),
+    "keep_memory": Knob(
+        lambda s: True,
+        variables=lambda _: {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)},
+        early=True,
+    ),
+    "duplex_tcp": Knob(
+        lambda s: s.network != "shared memory",
+        variables=lambda _: {
+            "OMPI_MCA_btl_tcp_flags": "send,inplace",
+            "OMPI_MCA_btl_tcp_eager_limit": str(2**20),
+            "OMPI_MCA_btl_tcp_max_send_size": str(2**20),
+        },
+        early=True,
+    ),
+    "channels_last": Knob(
+        lambda s: s.framework == "torch" and s.images is not None,
+        code="images = images.to(memory_format=torch.channels_last)",
+    ),
+    "piece_kib": Knob(
+        lambda s: not s.on_gpu and (s.sync == "mpi" or (s.sync, s.framework) == ("horovod", "torch")),
+        choices=(0, 128, 512, 2048),
+        most=2**20,
+        code="reduce each gradient in pieces of {} KiB times the number of ranks",
+    ),
+    "cycle_ms": Knob(
+        lambda s: s.sync == "horovod",
+        stock=1,
+        choices=(1, 2.5, 5, 10),
+        most=1000,
+        variables=lambda value: {"HOROVOD_CYCLE_TIME": f"{value:g}"},
+    ),
+    "fusion_mib": Knob(
+        lambda s: s.sync == "horovod",
+        stock=128,
+        choices=(0, 4, 32, 128),
+        most=1024,
+        variables=lambda value: {"HOROVOD_FUSION_THRESHOLD": str(int(value * 2**20))},
+    ),
+    "bucket_view": Knob(
+        lambda s: s.sync == "ddp", code="DistributedDataParallel(..., gradient_as_bucket_view=True)"
+    ),
+    "bucket_mib": Knob(
+        lambda s: s.sync == "ddp",
+        stock=25,
+        choices=(4, 25, 100),
+        most=2**14,
+        code="DistributedDataParallel(..., bucket_cap_mb={})",
+    ),
+    "sum": Knob(lambda s: s.sync == "horovod", code="divide the loss by hvd.size(), and pass op=hvd.Sum"),
+    "fused_optimizer": Knob(lambda s: s.framework == "torch", code="pass fused=True to the optimizer"),
+    "cudnn_search": Knob(
+        lambda s: s.framework == "torch" and s.on_gpu and s.images is not None,
+        code="torch.backends.cudnn.benchmark = True",
+    ),
+}
+
+
+def check_knobs(knobs: Knobs) -> None:
+    for name, value in knobs.items():
+        if name not in KNOBS:
+            raise unknown("knob", name, KNOBS)
+        knob = KNOBS[name]
+        if not (value in (0, 1) if knob.is_switch else 0 <= value <= knob.most):
+            allowed = "0 or 1" if knob.is_switch else f"a number from 0 to {knob.most:,}"
+            raise BadInput(f"the knob {name} takes {allowed}, not {value:g}.")
+
+
+def variables_of(knobs: Knobs) -> dict[str, str]:
+    return {
+        variable: text
+        for name, value in knobs.items()
+        if value != KNOBS[name].stock
+        for variable, text in KNOBS[name].variables(value).items()
+    }
