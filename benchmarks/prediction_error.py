@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.training import OWN_CORE
 from mpibench import api
 from tests.support.cluster import Cluster
 from tests.support.shell import Shell
@@ -20,8 +21,6 @@ NETWORKS = (
     "--model lstm --batch-size 32 --steps 6",
     "--model resnet56 --batch-size 16 --steps 12",
 )
-# Both nodes lie on this machine, so each rank has to be given a core of its own.
-OWN_CORE = ["sh", "-c", 'exec taskset -c "$SLURM_PROCID" "$@"', "sh"]
 
 
 def train(shell: Shell, nodes: int, sync: str, folder: str) -> None:

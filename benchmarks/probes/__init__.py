@@ -1,0 +1,1 @@
+"""Programs that time parts of mpibench from inside, on two ranks."""
