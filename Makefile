@@ -9,12 +9,19 @@ MPI = $(shell echo '\#include <mpi.h>' | mpicxx -E -x c++ - >/dev/null 2>&1 || e
 # On Arm, the CPU build has the plain name.
 TENSORFLOW := $(if $(filter x86_64,$(shell uname -m)),tensorflow-cpu,tensorflow)
 
-.PHONY: demo test test-gpu lint install
+# PYTEST_FLAGS may choose no test of one half, on which pytest exits with 5.
+NONE_CHOSEN = $(if $(PYTEST_FLAGS),|| [ $$? = 5 ])
+
+.PHONY: demo test test-quick test-gpu lint install
 demo: install
 	bash launch/demo.sh
 
 test: install
-	.venv/bin/pytest $(PYTEST_FLAGS)
+	.venv/bin/pytest -n 2 --dist worksteal -m 'not quiet' $(PYTEST_FLAGS) $(NONE_CHOSEN)
+	.venv/bin/pytest -m quiet $(PYTEST_FLAGS) $(NONE_CHOSEN)
+
+test-quick: .venv/.packages
+	.venv/bin/pytest -n 2 -m 'not slow' $(PYTEST_FLAGS)
 
 # With the frameworks and the Horovod of the active environment, as .venv has a CPU TensorFlow.
 test-gpu:

@@ -9,7 +9,7 @@ from typing import Any
 from mpibench.report.content import CLOCK_NAMES, Column, Context, Figure, Row, Section, Table, text_column
 from mpibench.report.contrast import UNSET, Contrast, contrasts, features, resolve_baseline
 from mpibench.report.plots import COLOURS, GUIDE, legend_below
-from mpibench.report.points import Differences, Point, grouped, identity, points_of
+from mpibench.report.points import Differences, Point, different_networks, grouped, identity, points_of
 from mpibench.report.statistics import Estimate, ratio_of_means, verdict
 from mpibench.results.failure import Failure
 from mpibench.results.run import Run
@@ -60,6 +60,8 @@ def study(runs: Sequence[Run], context: Context) -> Section | None:
         for start in range(0, len(compared), each_figure)
     ]
     findings = [finding for value in values[1:] if (finding := _finding(compared, value, baseline))]
+    groups = [[p for p in each.members.values() if p.first.valid] for each in found]
+    findings += different_networks(groups) if key not in ("interface", "link") else []
     nothing = f"No run differs from one with {key}={baseline} in that alone, so there is nothing to compare."
     return Section("Comparison", findings or [nothing], tables, figures, most_figures=2)
 
@@ -101,13 +103,8 @@ def _row(contrast: Contrast, key: str, value: str, baseline: str, context: Conte
 
 
 def _is_of(failure: Failure, neighbour: Point, key: str, value: str) -> bool:
-    """A launch that left no result is known only by what its experiment file said."""
-    known = features(neighbour)
-    others = {
-        name: str(given) for name, given in failure.values.items() if name not in (key, "device", "threads")
-    }
-    return _failed_value(failure, key) == value and all(
-        known.get(n, given) == given for n, given in others.items()
+    return _failed_value(failure, key) == value and failure.fits(
+        features(neighbour), (key, "device", "threads")
     )
 
 

@@ -10,6 +10,7 @@ from mpibench.results.run import INVALIDATING, Run
 from mpibench.wording import count
 
 ORDER = 90
+_REASONS = (*INVALIDATING, "failed")
 _IDENTITY = text_column("name", "file"), whole_column("ranks", "ranks")
 _FAILURE = text_column("point", "point"), whole_column("repeat", "repeat"), text_column("reason", "why")
 
@@ -21,7 +22,7 @@ def study(runs: Sequence[Run], context: Context) -> Section:
         {**_identity(run), "flag": flag, "explanation": explanation}
         for run in runs
         for flag, explanation in run.flags.items()
-        if flag not in INVALIDATING
+        if flag not in _REASONS
     ]
     failed = [msgspec.structs.asdict(failure) for failure in context.failures]
     tables = [
@@ -45,8 +46,11 @@ def _identity(run: Run) -> Row:
 
 
 def _why_excluded(run: Run) -> str:
-    if reasons := [run.flags[name] for name in INVALIDATING if name in run.flags]:
+    if reasons := [run.flags[name] for name in _REASONS if name in run.flags]:
         return "; ".join(reasons)
     if run.reported and not run.samples_per_second() > 0:
         return "the table gives no time for it"
-    return f"its status is {run.status}" if run.status != "complete" else "no step was measured"
+    if run.status == "complete":
+        return "no step was measured"
+    snapshot = ": a snapshot of a job that was killed, or has yet to end" if run.status == "running" else ""
+    return f"its status is {run.status}, after {count(len(run.steps.warmup), 'step')}{snapshot}"

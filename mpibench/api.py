@@ -13,7 +13,7 @@ from mpibench.errors import BadInput
 from mpibench.report import exports
 from mpibench.report.content import Context, Section
 from mpibench.report.contrast import parse_baseline
-from mpibench.report.files import write_file
+from mpibench.report.files import FORMATS, write_file
 from mpibench.report.output import sections_of
 from mpibench.report.text import plain, tables_by_key
 from mpibench.results.collection import Collection, collect, launch_id
@@ -51,9 +51,7 @@ class Report:
     def save_html(self, path: Source) -> None:
         write_file(Path(path), self.html())
 
-    def export(
-        self, folder: Source, formats: Iterable[str] = ("png", "svg", "pdf", "md", "tex", "csv")
-    ) -> None:
+    def export(self, folder: Source, formats: Iterable[str] = FORMATS) -> None:
         exports.export(self._sections, Path(folder), {formats} if isinstance(formats, str) else set(formats))
 
     def _repr_html_(self) -> str:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from mpibench.errors import BadInput, unknown
 
+LIMIT_BYTES = 2**24
+
 
 def bundled_folder(name: str) -> Path:
     """Inside the package when installed from a wheel; beside it in a checkout."""
@@ -48,9 +50,12 @@ def load_module(path: Path) -> types.ModuleType:
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses and torch.compile look their module up
     try:
-        source = path.read_bytes()
+        with path.open("rb") as file:
+            source = file.read(LIMIT_BYTES + 1)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}.") from None
+    if len(source) > LIMIT_BYTES:
+        raise BadInput(f"{path} is larger than the limit of {LIMIT_BYTES // 2**20} MiB.")
     if b"\0" in source:  # Python's own complaint names no file
         raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.")
     with blaming(path):

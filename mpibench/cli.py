@@ -20,6 +20,7 @@ COMMANDS = {
     "topology": ("mpibench.commands.topology", "how a node's sockets, GPUs and network cards are wired"),
     "comm": ("mpibench.commands.comm", "latency and bandwidth of the links; start it with srun or mpirun"),
     "tune": ("mpibench.commands.tune", "search the settings that train this model fastest here"),
+    "doctor": ("mpibench.commands.doctor", "check the installation and the launch, and say how to fix them"),
     "models": ("mpibench.commands.models", "list the models, with parameters and FLOPs"),
     "data": ("mpibench.commands.data", "list, download or export data sets"),
     "install-horovod": ("mpibench.commands.install_horovod", "build Horovod for this environment"),

@@ -24,11 +24,11 @@ from mpibench.flags import add_flags, settings_from_flags, shown
 from mpibench.launching import detect_launch, local_rank
 from mpibench.programs import die_with_parent
 from mpibench.rank import provenance
-from mpibench.rank.program_placement import place_program
+from mpibench.rank.program_placement import ProgramPlacement, place_program
 from mpibench.results.destination import check_destination
 from mpibench.results.hdf5 import encode
 from mpibench.results.run import Epochs, Ranks, Run, Steps
-from mpibench.settings import Settings
+from mpibench.settings import SAFEGUARDS, Settings
 
 _PLACEMENT = {"model", "threads", "bind", "sockets", "jobs", "gpus", "device", "hardware", "output"}
 _PLACEMENT |= {"link", "topology"}
@@ -105,7 +105,9 @@ def _run(
     **trees: Any,
 ) -> Run:
     # What the other settings mean to the program is unknown, so each of them tells runs apart.
-    arguments = " ".join(f"{k}={v}" for k, v in sorted(given.items()) if k not in {*_PLACEMENT, "seed"})
+    arguments = " ".join(
+        f"{k}={v}" for k, v in sorted(given.items()) if k not in {*_PLACEMENT, *SAFEGUARDS, "seed"}
+    )
     return Run(
         status="complete",
         model=settings.model,
@@ -125,11 +127,12 @@ def _run(
         settings={name: getattr(settings, name) for name in given}
         | {"program": shlex.join(program), "arguments": arguments or None},
         software={"mpibench": __version__},
-        scheduler=provenance.scheduler_job(os.environ),
+        scheduler=provenance.scheduler_job(),
         data={},
         exchange={},
         tuning={},
-        flags={name: text for row in rows for name, text in row["flags"].items()},
+        flags={name: text for row in rows for name, text in row["flags"].items()}
+        | ProgramPlacement.crowding(rows),
         **trees,
     )
 

@@ -4,6 +4,11 @@ import difflib
 import sys
 from collections.abc import Iterable
 
+# How Python, the frameworks and Slurm say so.
+OUT_OF_MEMORY = (
+    r"(?i)out.of.memory|oom.kill|MemoryError|ResourceExhausted|can(no|')t allocate memory|bad_alloc"
+)
+
 
 class MpibenchError(Exception):
     """A run or a check failed."""

@@ -63,6 +63,10 @@ def spans_nodes(environment: Mapping[str, str]) -> bool:
     return bool(here and int(here) < launch.size)
 
 
+def slurm_plugin_for(library: str) -> str:
+    return "pmix" if "Open MPI" in library else "cray_shasta" if "CRAY" in library.upper() else "pmi2"
+
+
 def size_mismatch(launch: Launch, world_size: int, library: str) -> str | None:
     """Why the world is not the size asked for, and the fix; None if it is."""
     if world_size == launch.size:
@@ -77,8 +81,7 @@ def size_mismatch(launch: Launch, world_size: int, library: str) -> str | None:
         return f"{cause}: torchrun does not start MPI. Start every rank with srun or mpirun."
     if launch.launcher == "mpirun":
         return f"{cause}: this mpirun belongs to another MPI. Use the mpirun that came with {library}."
-    plugin = "pmix" if "Open MPI" in library else "pmi2"
     return (
         f"{cause}: it does not speak Slurm's MPI plug-in ({launch.plugin or 'the default one'}). "
-        f"Use `srun --mpi={plugin}`; `srun --mpi=list` shows what the site has."
+        f"Use `srun --mpi={slurm_plugin_for(library)}`; `srun --mpi=list` shows what the site has."
     )

@@ -4,7 +4,10 @@ import ctypes
 import os
 import shutil
 import signal
+import subprocess
 import sysconfig
+
+from mpibench.launching import RUN_ANYWHERE
 
 _PR_SET_PDEATHSIG = 1
 
@@ -21,3 +24,22 @@ def find_program(*names: str) -> str | None:
 def die_with_parent() -> None:
     """For preexec_fn: even if we are killed outright, the child gets TERM and is not left running."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def run_launcher(command: list[str], timeout_seconds: float) -> tuple[int, str]:
+    """For a trial on this machine. Returns its exit code, and all that it printed."""
+    with subprocess.Popen(
+        command,
+        env=RUN_ANYWHERE | dict(os.environ),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    ) as launch:
+        try:
+            output, _ = launch.communicate(timeout=timeout_seconds)
+        except subprocess.TimeoutExpired:
+            launch.terminate()  # unlike a kill, this lets the launcher end its ranks
+            output = f"It did not finish in {timeout_seconds:g} s."
+        return launch.wait(), output

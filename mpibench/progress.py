@@ -47,6 +47,9 @@ class Progress:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         if self._bar:
             self._bar.stop()
 

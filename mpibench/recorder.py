@@ -4,14 +4,16 @@ import math
 import os
 import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal, SupportsFloat
 
 import numpy as np
 
+from mpibench import errors
 from mpibench.backends.selection import load_backend
-from mpibench.errors import BadInput, unknown
+from mpibench.errors import BadInput, MpibenchError, unknown
 from mpibench.hardware.gpus import visible_gpus
 from mpibench.launching import detect_launch
 from mpibench.rank import provenance
@@ -21,7 +23,7 @@ from mpibench.rank.meters import Meters
 from mpibench.rank.record import gather_run, publish
 from mpibench.rank.stopwatch import COLUMNS, Stopwatch
 from mpibench.rank.wiring import node_topology, survey
-from mpibench.rank.world import Shared, join_world
+from mpibench.rank.world import Shared, World, join_world
 from mpibench.results.destination import check_destination
 
 _PHASES = {name: COLUMNS.index(name) for name in ("data", "compute", "sync", "update")}
@@ -51,6 +53,8 @@ class Recorder:
         if batch_size < 1 or warmup_steps < 0:
             raise BadInput("batch_size must be 1 or more, and warmup_steps 0 or more.")
         self._world = join_world(detect_launch(os.environ))
+        if self._world.size > 1:
+            sys.excepthook = partial(_abort_world, self._world, sys.excepthook)
         framework = framework or next(
             (name for name in ("torch", "tensorflow") if name in sys.modules), "other"
         )
@@ -119,7 +123,9 @@ class Recorder:
                 **self._meters.columns(),
                 "weights_checksum": checksum(arrays) if arrays else "",
             },
-            warmup_steps=self._warmup_steps,
+            status="complete",
+            started=provenance.started(),
+            warmup=np.arange(len(table)) < self._warmup_steps,
             learning_rates=self._rates,
             evaluations=self._evaluations,
             flags={} if arrays else {"unchecked_replicas": "save() got no weights to compare between ranks"},
@@ -154,6 +160,17 @@ class Recorder:
                 yield
         except Shared as shared:
             raise shared.error from None
+
+
+def _abort_world(
+    world: World, show: Callable[..., object], kind: type, error: BaseException, trace: object
+) -> None:
+    """After an uncaught exception, the other ranks would wait for ever."""
+    show(kind, error, trace)
+    code = error.exit_code if isinstance(error, MpibenchError) else 1
+    errors.show(MpibenchError(f"rank {world.rank} on {world.host}: {kind.__name__}: {error}"))
+    sys.stdout.flush()
+    world.comm.Abort(code)
 
 
 def _stopwatch_and_threads(framework: str, on_gpu: bool) -> tuple[Stopwatch, int]:

@@ -22,6 +22,7 @@ LrSchedule = Literal["constant", "step", "cosine"]
 Sync = Literal["auto", "horovod", "mpi", "ddp", "grpc", "none"]
 
 ROUNDING = 0.05  # the most by which a global batch may be rounded, and still count as the same
+SAFEGUARDS = ("timeout", "snapshot_seconds", "checkpoint")  # these change nothing that is measured
 EXCHANGES = {"torch": ("horovod", "mpi", "ddp", "none"), "tensorflow": ("horovod", "mpi", "grpc", "none")}
 
 
@@ -131,6 +132,16 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = "results"
     hardware: Annotated[str | None, _about("a name for reports (default: the processor's)", "NAME")] = None
 
+    timeout: Annotated[
+        Positive, _about("end the job after so long without progress", "SECONDS", heading="safeguards")
+    ] = 600
+    snapshot_seconds: Annotated[
+        Positive | None, _about("between snapshots (default: as often as costs under 1% of the time)", "X")
+    ] = None
+    checkpoint: Annotated[
+        str | None, _about("keep the training's state here, so that the same command resumes it", "DIR")
+    ] = None
+
     def __post_init__(self) -> None:
         if self.link is not None:
             force_setattr(self, "link", parse_link(self.link))
@@ -149,6 +160,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         check_knobs(self.knobs)
         if self.until_error and (self.epochs or self.jobs):
             raise BadInput("--until-error ends a run early, so it cannot go with --epochs or --jobs.")
+        if self.checkpoint and (self.jobs or self.sync == "none" or self.until_error):
+            raise BadInput("--checkpoint cannot go with --jobs, --sync none or --until-error.")
         if self.jobs and self.sync not in ("auto", "none"):
             raise BadInput(f"--jobs are independent, so --sync {self.sync} has no meaning. Leave it out.")
         if self.page_cache and self.data_mode != "stream":

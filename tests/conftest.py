@@ -10,6 +10,8 @@ from tests.support import cluster, gpus  # noqa: E402
 from tests.support.needs import lacking  # noqa: E402
 from tests.support.shell import Shell  # noqa: E402
 
+_WITH_FRAMEWORKS = ("backends", "benchmarks", "models")
+
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
 
@@ -22,9 +24,8 @@ def shell(tmp_path):
 @pytest.fixture(scope="session")
 def two_nodes(tmp_path_factory):
     lacking(cluster.why_not())
-    running = cluster.Cluster(tmp_path_factory.mktemp("slurm"), nodes=2, cpus=4)
-    yield running
-    running.stop()
+    with cluster.Cluster(tmp_path_factory.mktemp("slurm"), nodes=2, cpus=4) as running:
+        yield running
 
 
 @pytest.fixture
@@ -44,3 +45,11 @@ def corpus():
     if "MPIBENCH_CORPUS" not in os.environ:
         pytest.skip("MPIBENCH_CORPUS does not name a folder of real samples")
     return Path(os.environ["MPIBENCH_CORPUS"])
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"shell", "slurm", "four_nodes"} & set(
+            item.fixturenames
+        ) or item.path.parent.name in _WITH_FRAMEWORKS:
+            item.add_marker("slow")

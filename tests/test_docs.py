@@ -2,10 +2,11 @@ import re
 
 import pytest
 
+from mpibench.tuning.knobs import KNOBS
 from tests.support.needs import ROOT
 from tests.support.runs import planted, save
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def example(page, language):
@@ -29,3 +30,12 @@ def test_the_examples_work_as_printed(shell):
     assert "27,210" in shell.mpibench("models net.py").ok().out
     next(save(shell.folder / "saved", planted(2)).iterdir()).rename(shell.folder / "run.h5")
     assert float(shell.run(["python", "-c", example("results.md", "python")]).ok().out) == 200
+
+
+def test_every_knob_and_every_test_that_the_manual_names_exists():
+    knobs = re.findall(r"^\| `(\w+)` \| (\d+)", (ROOT / "docs/tuning.md").read_text(), re.MULTILINE)
+    assert {name: int(stock) for name, stock in knobs} == {name: knob.stock for name, knob in KNOBS.items()}
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    named = re.findall(r"\| `(\w+)` \|$", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    assert len(named) > 15
+    assert [name for name in named if not re.search(rf"def test_\w*{name}", tests)] == []

@@ -26,7 +26,7 @@ from mpibench.wording import duration
 # These say how long or where the measured run was, and not how it trained.
 _OF_THE_MEASUREMENT = {
     *("batch_size", "global_batch_size", "steps", "epochs", "epoch_size", "warmup_steps", "threads"),
-    *("gpus", "link", "topology", "output", "jobs", "seed"),
+    *("gpus", "link", "topology", "output", "jobs", "seed", "until_error", "snapshot_seconds"),
 }
 _OF_LEARNING = ("dataset", "data_dir", "lr_scaling", *RECIPE)
 

@@ -1,7 +1,7 @@
 """A backend per framework builds the network, runs a step and owns its gradient exchanges.
 
-Each is a package here that offers `has_cuda()`, `versions()`, `configure(setup)`, `make_trainer(setup)`,
-`gpu_stopwatch()` and `thread_count()`, and that holds one module per exchange in `exchanges/`.
+Each is a package here that offers `has_cuda()`, `cuda_build()`, `versions()`, `configure(setup)`,
+`make_trainer(setup)`, `gpu_stopwatch()` and `thread_count()`, and that holds a module per exchange.
 """
 
 import importlib
@@ -78,5 +78,13 @@ class Trainer(Protocol):
 
     def weights(self) -> list[np.ndarray]:
         """The trainable ones; for a layer tree, in its order and layout."""
+
+    def shared_state(self) -> list[np.ndarray]:
+        """Copies of what all ranks have alike: weights, and the optimizer's and the loss scale's state."""
+
+    def own_state(self) -> list[np.ndarray]:
+        """Copies of the rest: batch norm's statistics, and the state of random numbers."""
+
+    def restore(self, shared: list[np.ndarray], own: list[np.ndarray]) -> None: ...
 
     def peak_device_bytes(self) -> int | None: ...

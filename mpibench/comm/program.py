@@ -1,7 +1,7 @@
 """One rank's whole job under `mpibench comm`: place, measure, record."""
 
+import gc
 import importlib
-import os
 import shlex
 import sys
 from collections.abc import Callable, Iterator
@@ -19,6 +19,7 @@ from mpibench.comm.timing import time_collective
 from mpibench.errors import BadInput, MpibenchError
 from mpibench.progress import Progress
 from mpibench.rank import provenance
+from mpibench.rank.checks import network_flags
 from mpibench.rank.link import find_link
 from mpibench.rank.placement import choose_device, place
 from mpibench.rank.preparation import Preparation
@@ -56,12 +57,14 @@ def run(
         sync = _library(settings, bool(device.gpu), request)
         between = _between(request, ranks)
     link = find_link(world, settings.interface, needs_sockets=sync == "ddp", on_gpu=bool(device.gpu))
-    tuning = tune_for_run(settings, preparation.tuning, world, placement.cores.threads, sync=sync)
+    tuning = tune_for_run(settings, preparation.tuning, world, placement.cores.threads, link, sync=sync)
+    preparation.watch.stage("measuring links")
     carrier: Carrier = HostCarrier(world.comm)
     if device.gpu or sync != "mpi":
         module = importlib.import_module(f"mpibench.backends.{settings.framework}.collectives")
         carrier = module.make_carrier(sync, world, link.interface, device.gpu, placement.cores.threads)
 
+    gc.enable()
     collectives, pairs = {}, None
     if between:
         with _progress(world, len(plan_rounds(ranks, between)[0])) as advance:
@@ -69,9 +72,12 @@ def run(
     else:
         collectives = _over_sizes(carrier, world, request)
 
+    preparation.watch.stage("saving", saves=True)
     exchange = link.describe(carrier.library, world) | {"staged_through_host": carrier.staged}
     process_seconds = world.comm.gather(provenance.process_seconds())
-    own_flags = placement.flags | ({"gpu_unused": device.warning} if device.warning else {})
+    own_flags = (
+        placement.flags | network_flags(exchange) | ({"gpu_unused": device.warning} if device.warning else {})
+    )
     flags = {name: text for each in world.comm.allgather(own_flags) for name, text in each.items()}
     faults = _faults(collectives, pairs)
     with world.together():
@@ -96,7 +102,7 @@ def run(
                 software=provenance.software_versions(*{"horovod"} & {sync}, on_gpu=bool(device.gpu))
                 | (backend.versions() if backend else {}),
                 hardware=provenance.node_hardware(),
-                scheduler=provenance.scheduler_job(os.environ),
+                scheduler=provenance.scheduler_job(),
                 environment=preparation.environment,
                 topology=wiring.topology,
                 flags=flags | faults,

@@ -15,7 +15,7 @@ _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 class Request:
     SETTINGS: ClassVar = (  # those of training's that it takes
         *("framework", "sync", "interface", "device", "gpus", "link", "topology"),
-        *("threads", "bind", "sockets", "tuning", "output", "hardware"),
+        *("threads", "bind", "sockets", "tuning", "output", "hardware", "timeout"),
     )
 
     collectives: tuple[str, ...]

@@ -9,6 +9,7 @@ import numpy as np
 from mpi4py import MPI
 
 from mpibench.comm.carrier import Carrier
+from mpibench.watchdog import pulse
 
 TRIALS = 3
 _TRIAL_SECONDS, _MOST_CALLS = 0.06, 2000
@@ -49,7 +50,9 @@ def _slowest(carrier: Carrier, comm: Any, call: Callable[[], Any], calls: int) -
     for _ in range(calls):
         call()
     carrier.wait()
-    return float(comm.allreduce(time.perf_counter() - began, MPI.MAX)) / calls
+    seconds = time.perf_counter() - began
+    pulse.beat()
+    return float(comm.allreduce(seconds, MPI.MAX)) / calls
 
 
 def _sent(rank: int, length: int) -> np.ndarray:

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from mpibench.arguments import Parser, fraction, positive
 from mpibench.errors import BadInput, unknown
-
-FORMATS = ("png", "svg", "pdf", "md", "tex", "csv")
+from mpibench.report.files import FORMATS
 
 
 def main(argv: Sequence[str]) -> int:

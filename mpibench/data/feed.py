@@ -29,17 +29,18 @@ class Feed:
     loaders: int  # 0 gathers in the training thread, which is quickest from memory
 
     def training(
-        self, steps: int, upload: Callable[[Batch], Any] = lambda batch: batch
+        self, steps: int, upload: Callable[[Batch], Any] = lambda batch: batch, first: int = 0
     ) -> Iterator[list[Any]]:
         """For each step, one batch per pass. The thread that reads a batch also uploads it."""
 
         def read(share: Share) -> list[Any]:
             return [upload(batch) for batch in self._step_batches(share)]
 
-        shares = itertools.islice(self.order.shares(self.rank, self.ranks), steps)
+        shares = itertools.islice(self.order.shares(self.rank, self.ranks), first, steps)
         # Reading stops at an epoch's end, or the pause that follows would hide the next one's first reads.
-        for _ in range(0, steps, self.order.steps_per_epoch):
-            epoch = itertools.islice(shares, self.order.steps_per_epoch)
+        length = self.order.steps_per_epoch
+        for start in range(first - first % length, steps, length):
+            epoch = itertools.islice(shares, start + length - max(start, first))
             yield from _read_ahead(read, epoch, self.loaders)
 
     def held_out(self) -> Iterator[Batch]:

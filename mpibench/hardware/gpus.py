@@ -42,6 +42,20 @@ def visible_gpus() -> tuple[Gpu, ...]:
     return tuple(gpus)
 
 
+def driver_cuda_version() -> tuple[int, int]:
+    """The newest CUDA that the driver supports."""
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version := ctypes.c_int()))
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def compute_capability(gpu: Gpu) -> tuple[int, int]:
+    driver, device, major, minor = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    driver.cuDeviceGet(ctypes.byref(device), gpu.index)
+    for value, attribute in ((major, 75), (minor, 76)):  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
+        driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, device)
+    return major.value, minor.value
+
+
 def can_reach(own: Gpu, other: Gpu, visible: Sequence[Gpu]) -> str:
     """Whether one GPU can read another's memory: yes, no, or hidden, if the launcher does not show it."""
     if (peer := next((gpu for gpu in visible if gpu.uuid == other.uuid), None)) is None:

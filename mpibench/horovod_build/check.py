@@ -1,15 +1,12 @@
 """Proves an installation by training on two ranks, whose weights must end identical."""
 
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from mpibench.errors import MpibenchError
 from mpibench.horovod_build.build import Build
-from mpibench.launching import RUN_ANYWHERE
-from mpibench.programs import find_program
+from mpibench.programs import find_program, run_launcher
 
 _TIMEOUT_SECONDS = 300
 
@@ -23,24 +20,10 @@ def check_on_two_ranks(build: Build) -> None:
     launcher = find_program(str(beside_compiler), "mpiexec", "mpirun")
     if launcher is None:
         raise MpibenchError(f"Horovod is installed, but unchecked: there is no mpiexec here. {by_hand}")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen(
-            [launcher, "-n", "2", sys.executable, *train, "--device", "cpu", "--output", folder],
-            env=RUN_ANYWHERE | dict(os.environ),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        ) as launch,
-    ):
-        try:
-            output, _ = launch.communicate(timeout=_TIMEOUT_SECONDS)
-        except subprocess.TimeoutExpired:
-            launch.terminate()  # unlike a kill, this lets the launcher end its ranks
-            output = f"It did not finish in {_TIMEOUT_SECONDS} s."
-        if launch.wait() or not any(Path(folder).glob("*.h5")):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [launcher, "-n", "2", sys.executable, *train, "--device", "cpu", "--output", folder]
+        exit_code, output = run_launcher(command, _TIMEOUT_SECONDS)
+        if exit_code or not any(Path(folder).glob("*.h5")):
             tail = "\n".join(output.strip().splitlines()[-20:])
             raise MpibenchError(
                 f"Horovod is installed, but two ranks could not train with {build.framework.name}:\n{tail}\n"

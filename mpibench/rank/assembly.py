@@ -1,8 +1,9 @@
 """Places a rank, checks the request, and loads its framework, model and data."""
 
 import time
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -15,8 +16,12 @@ from mpibench.data.catalogue import check_name, check_width
 from mpibench.data.feed import Feed
 from mpibench.data.order import Order
 from mpibench.errors import BadInput
+from mpibench.rank import provenance
+from mpibench.rank.checkpoint import Checkpoint, History
+from mpibench.rank.checks import version_flags
 from mpibench.rank.link import Link, find_link
 from mpibench.rank.node_data import load_on_node
+from mpibench.rank.page_cache import PageCache
 from mpibench.rank.placement import choose_device, place
 from mpibench.rank.plan import Plan, make_plan, resolve_recipe
 from mpibench.rank.preparation import Preparation
@@ -25,6 +30,7 @@ from mpibench.rank.tuning import tune_for_run
 from mpibench.rank.wiring import Wiring, survey
 from mpibench.rank.world import World
 from mpibench.results.destination import Destination, check_destination
+from mpibench.results.hdf5 import read_run
 from mpibench.settings import Settings
 from mpibench.workload.model_file import ModelFile, Sizes, load_model_file
 
@@ -34,6 +40,7 @@ class Assembly:
     """Everything that training needs, short of the trainer."""
 
     setup: Setup
+    preparation: Preparation
     backend: ModuleType
     model: ModelFile
     sizes: Sizes
@@ -42,11 +49,14 @@ class Assembly:
     link: Link
     wiring: Wiring
     destination: Destination | None  # on rank 0
+    checkpoint: Checkpoint | None
+    cache: PageCache
     load_seconds: float
     why_not_horovod: str | None
     flags: dict[str, str]
     boundaries: dict[str, Any]
     staging: dict[str, Any]
+    software: dict[str, str]
 
     def blaming_model(self) -> AbstractContextManager[None]:
         """Shows the user's line if their network raises."""
@@ -67,9 +77,12 @@ def assemble(settings: Settings, preparation: Preparation, world: World) -> Asse
         workload = model.workload(settings.size)
         check_name(settings.dataset, workload.task)
         recipe = resolve_recipe(settings, workload.recipe, ranks)
-        destination = check_destination(settings.output) if world.rank == 0 else None
+        checkpoint = Checkpoint(settings, model, world) if settings.checkpoint else None
+        destination = (
+            _destination(settings, checkpoint.history if checkpoint else None) if world.rank == 0 else None
+        )
 
-    data_dir, staging = stage(settings, world)
+    data_dir, staging = stage(settings, world, preparation.watch)
     began = time.perf_counter()
     dataset = load_on_node(settings, data_dir, workload.task, world)
     load_seconds = time.perf_counter() - began
@@ -96,15 +109,21 @@ def assemble(settings: Settings, preparation: Preparation, world: World) -> Asse
         world, settings.interface, needs_sockets=sync in ("ddp", "grpc"), on_gpu=bool(device.gpu)
     )
     tuning = tune_for_run(
-        settings, preparation.tuning, world, threads, sync=sync, images=workload.image_networks()
+        settings, preparation.tuning, world, threads, link, sync=sync, images=workload.image_networks()
+    )
+
+    software = (
+        provenance.software_versions(*{"horovod"} & {sync}, on_gpu=bool(device.gpu)) | backend.versions()
     )
 
     order = Order(len(dataset.train), plan.global_batch_size, plan.steps_per_epoch, settings.seed)
     # Beside a GPU, a thread gathers and uploads the next batches while this one is trained on.
     loaders = settings.loaders if settings.data_mode == "stream" or device.gpu else 0
     flags = {"gpu_unused": device.warning, "mislabelled_data": dataset.warning}
+    flags |= version_flags(software, world)
     return Assembly(
         Setup(settings, workload, recipe, world, sync, threads, tuning, device.gpu, link.interface),
+        preparation,
         backend,
         model,
         sizes,
@@ -113,9 +132,22 @@ def assemble(settings: Settings, preparation: Preparation, world: World) -> Asse
         link,
         wiring,
         destination,
+        checkpoint,
+        PageCache(settings.page_cache, dataset, world),
         load_seconds,
         obstacle,
         {name: text for name, text in flags.items() if text} | placement.flags,
         placement.boundaries,
         staging,
+        software,
     )
+
+
+def _destination(settings: Settings, earlier: History | None) -> Destination:
+    """A resumed run goes on in its own file, if that is still there and unfinished."""
+    with suppress(BadInput):
+        if earlier and earlier.result:
+            run = read_run(Path(earlier.result))
+            if run.started == earlier.started and run.status != "complete":
+                return Destination(Path(earlier.result).parent, None, Path(earlier.result))
+    return check_destination(settings.output)

@@ -1,11 +1,12 @@
 """A run's checks on itself. Each finding is a flag: a name and an explanation."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from mpibench.results.run import Run
+from mpibench.rank.world import World
+from mpibench.results.run import Run, Tree
 from mpibench.wording import count
 
 SHORT_SECONDS, SHORT_STEPS = 1.0, 10
@@ -34,7 +35,7 @@ def check_run(run: Run) -> dict[str, str]:
             f"{run.ranks.host[others[0]]}, ended with other weights than rank 0; gradients were not "
             "exchanged alike, or the nodes' processors or libraries round differently"
         )
-    if run.seconds() < SHORT_SECONDS or run.measured_steps < SHORT_STEPS:
+    if run.status == "complete" and (run.seconds() < SHORT_SECONDS or run.measured_steps < SHORT_STEPS):
         flags["short_window"] = (
             f"only {count(run.measured_steps, 'step')} and {run.seconds():.2g} s were measured; "
             f"a steady rate takes at least {SHORT_STEPS} steps and {SHORT_SECONDS:g} s"
@@ -51,4 +52,28 @@ def check_run(run: Run) -> dict[str, str]:
         )
     if run.exchange.get("staged_through_host") and run.world_size > 1:
         flags["staged_through_host"] = "gradients went through host memory, which hides the GPUs' own links"
-    return flags
+    if run.scheduler.get("exclusive") is False:
+        flags["shared_nodes"] = (
+            "the job did not have its nodes to itself, so others may have slowed it (--exclusive)"
+        )
+    return flags | network_flags(run.exchange)
+
+
+def network_flags(exchange: Tree) -> dict[str, str]:
+    transport = exchange.get("transport", "")
+    if exchange.get("rdma") and ("over tcp" in transport or "NET/Socket" in transport):
+        return {
+            "sockets_beside_rdma": f"the nodes have RDMA, but the exchange was {transport}, which is slower"
+        }
+    return {}
+
+
+def version_flags(software: Mapping[str, str], world: World) -> dict[str, str]:
+    """Collective. Nodes may differ in their kernels."""
+    first = world.comm.bcast(software)
+    if not (
+        names := [n for n, version in software.items() if n != "system" and first.get(n, version) != version]
+    ):
+        return {}
+    versions = ", ".join(f"{name} {software[name]} against {first[name]}" for name in names)
+    return {"mixed_versions": f"rank {world.rank} on {world.host} had other software than rank 0: {versions}"}

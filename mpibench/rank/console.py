@@ -88,11 +88,22 @@ def announce(
         exchange=f"{exchange}; {settings.tuning} settings",
         batch=f"{plan.global_batch_size} global, {recipe.batch_size} a rank",
         rate=rate,
-        steps=f"{plan.total_steps - plan.warmup_steps} measured, after {plan.warmup_steps} of warm-up",
+        steps=f"{'up to ' * bool(settings.until_error)}{plan.total_steps - plan.warmup_steps} measured, "
+        f"after {plan.warmup_steps} of warm-up",
     )
 
 
-def summarise(run: Run, path: Path) -> None:
+def announce_checkpoint(path: Path, done: int) -> None:
+    _print(checkpoint=f"{path}; {f'resuming after {done:,} steps' if done else 'starting anew'}")
+
+
+def announce_result(path: Path) -> None:
+    _print(result=str(path))
+
+
+def summarise(run: Run) -> None:
+    if not run.measured_steps:
+        return
     step = run.seconds() / run.measured_steps
     phases = [f"{name} {number(1000 * s)}" for name, s in run.phase_seconds().items() if not math.isnan(s)]
     lines = {
@@ -117,7 +128,6 @@ def summarise(run: Run, path: Path) -> None:
     for name, explanation in run.flags.items():
         if name not in INVALIDATING:
             _print(warning=explanation)
-    _print(result=str(path))
 
 
 def _print(**lines: str) -> None:

@@ -9,13 +9,12 @@ import numpy as np
 from mpibench.backends import Trainer
 from mpibench.rank import provenance
 from mpibench.rank.assembly import Assembly
-from mpibench.rank.preparation import Preparation
 from mpibench.workload.tasks import Adversarial
 
 _PICTURES = 64
 
 
-def describe_run(job: Assembly, preparation: Preparation, trainer: Trainer) -> dict[str, Any]:
+def describe_run(job: Assembly, trainer: Trainer) -> dict[str, Any]:
     setup, plan, dataset = job.setup, job.plan, job.feed.dataset
     settings, task = setup.settings, setup.workload.task
     resolved = {
@@ -28,7 +27,6 @@ def describe_run(job: Assembly, preparation: Preparation, trainer: Trainer) -> d
         "steps": plan.total_steps - plan.warmup_steps,
         "warmup_steps": plan.warmup_steps,
     }
-    packages = ["horovod"] if setup.sync == "horovod" else []
     return {
         "model": job.model.name,
         "framework": settings.framework,
@@ -37,7 +35,7 @@ def describe_run(job: Assembly, preparation: Preparation, trainer: Trainer) -> d
         * setup.world.size,  # of all jobs together, if there are any
         "learning_rate": plan.scaled_rate,
         "parameters": trainer.parameters,
-        "command": shlex.join(preparation.command),
+        "command": shlex.join(job.preparation.command),
         "metric": task.metric,
         "higher_is_better": task.higher_is_better,
         "settings": msgspec.structs.asdict(settings) | msgspec.structs.asdict(plan.recipe) | resolved,
@@ -60,13 +58,15 @@ def describe_run(job: Assembly, preparation: Preparation, trainer: Trainer) -> d
             **job.staging,
         },
         "tuning": setup.tuning.record(),
-        "software": provenance.software_versions(*packages, on_gpu=bool(setup.gpu)) | job.backend.versions(),
+        "software": job.software,
         "hardware": provenance.node_hardware() | job.boundaries,
-        "environment": preparation.environment,
-        "samples": _pictures(job, trainer) if isinstance(task, Adversarial) else None,
+        "environment": job.preparation.environment,
     }
 
 
-def _pictures(job: Assembly, trainer: Trainer) -> np.ndarray:
+def pictures(job: Assembly, trainer: Trainer) -> np.ndarray | None:
+    """A generator's."""
+    if not isinstance(job.setup.workload.task, Adversarial):
+        return None
     generated = trainer.predict(job.feed.held_out_batch((0, np.zeros(_PICTURES, int))))[:, 0]
     return np.asarray(np.clip(np.nan_to_num(generated) * 127.5 + 128, 0, 255), np.uint8)

@@ -3,47 +3,25 @@
 import gc
 import importlib
 import os
+import re
+import socket
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from mpibench import errors
 from mpibench.launching import Launch, detect_launch
 from mpibench.rank.nccl_log import close_log
-from mpibench.rank.world import Shared, World, join_world, started_world
+from mpibench.rank.world import Shared, join_world, started_world
 from mpibench.settings import Settings
+from mpibench.watchdog.watch import Watch, start_watch
+
+_LONGEST_TEXT = 2**15
 
 
-def run_rank(settings: Settings, command: Sequence[str], program: str, *arguments: object) -> int:
-    """`program` is a module with `run(settings, preparation, world, *arguments)`."""
-    gc.disable()  # until training begins: it would spend a fifth of the frameworks' imports finding nothing
-    from mpibench.rank.preparation import prepare
-
-    launch = detect_launch(os.environ)
-    try:
-        preparation = prepare(settings, command)
-        world = join_world(launch)
-    except errors.BadInput as error:
-        return refuse(error)
-    try:
-        return int(importlib.import_module(program).run(settings, preparation, world, *arguments))
-    except Shared as shared:
-        if world.rank == 0:
-            errors.show(shared.error)
-        world.comm.Barrier()
-        return shared.error.exit_code
-    except KeyboardInterrupt:
-        return _abort(world, errors.Interrupted("interrupted."), quiet=world.rank > 0)
-    except errors.MpibenchError as error:
-        return _abort(world, error)
-    except Exception as error:
-        traceback.print_exc()
-        return _abort(world, errors.MpibenchError(f"{type(error).__name__}: {error}"))
-
-
-def refuse(error: errors.BadInput) -> int:
+def refuse(error: errors.MpibenchError) -> int:
     """End on an error that every rank has met before training. Rank 0 alone reports it."""
     launch = detect_launch(os.environ)
     if launch.rank == 0:
@@ -51,6 +29,51 @@ def refuse(error: errors.BadInput) -> int:
     if launch.launcher != "none" and launch.size > 1:
         _wait_for_rank_0(launch)
     return error.exit_code
+
+
+def run_rank(
+    settings: Settings,
+    command: Sequence[str],
+    program: str,
+    *arguments: object,
+    without_world: Callable[[errors.BadInput], int] = refuse,
+) -> int:
+    """`program` is a module with `run(settings, preparation, world, *arguments)`."""
+    gc.disable()  # until training begins: it would spend a fifth of the frameworks' imports finding nothing
+    launch = detect_launch(os.environ)
+    watch = start_watch(launch)
+    watch.before_leaving = [close_log]
+    watch.begin(settings.timeout)
+    try:
+        from mpibench.rank.preparation import prepare
+        from mpibench.rank.sentinels import link_sentinels
+
+        try:
+            preparation = prepare(settings, command, watch)
+            watch.stage("waiting for all ranks to start MPI")
+            world = join_world(launch)
+        except errors.BadInput as error:
+            return without_world(error)
+        link_sentinels(watch, world)
+        watch.stage("loading", reading=True)
+        try:
+            return int(importlib.import_module(program).run(settings, preparation, world, *arguments))
+        except Shared as shared:
+            if world.rank == 0:
+                errors.show(shared.error)
+            world.comm.Barrier()
+            return shared.error.exit_code
+    except errors.MpibenchError as error:
+        return _fail(watch, launch, error)
+    except (Exception, SystemExit) as error:
+        cause = f"{type(error).__name__}: {error}"
+        if re.search(errors.OUT_OF_MEMORY, cause):
+            advice = "Ask for more, lower --batch-size, or split the batch with --accumulate."
+            return _fail(watch, launch, errors.MpibenchError(f"out of memory. {advice} ({cause})"))
+        return _fail(watch, launch, errors.MpibenchError(cause), traceback.format_exc())
+    finally:
+        gc.enable()
+        watch.rest()
 
 
 def _wait_for_rank_0(launch: Launch) -> None:
@@ -62,13 +85,14 @@ def _wait_for_rank_0(launch: Launch) -> None:
     time.sleep(3 if launch.rank else 0)  # there is no world to meet in
 
 
-def _abort(world: World, error: errors.MpibenchError, quiet: bool = False) -> int:
-    """End on an error that only this rank knows of; the others would wait for it for ever."""
-    if not quiet:
-        where = f"rank {world.rank} on {world.host}: " if world.size > 1 else ""
-        errors.show(type(error)(f"{where}{error}"))
-    if world.size > 1:
-        close_log()
-        sys.stdout.flush()
+def _fail(watch: Watch, launch: Launch, error: errors.MpibenchError, detail: str = "") -> int:
+    """End on an error that only this rank may know of; the others would wait for it for ever."""
+    where = f"rank {launch.rank} on {socket.gethostname()}: " if launch.size > 1 else ""
+    message = f"{where}{error}"[:_LONGEST_TEXT]
+    if launch.size > 1 or watch.result:
+        watch.fail(message, detail[-_LONGEST_TEXT:], error.exit_code)
+    print(detail, end="", file=sys.stderr)
+    errors.show(type(error)(message))
+    if (world := started_world()) and world.size > 1:
         world.comm.Abort(error.exit_code)
     return error.exit_code

@@ -4,7 +4,13 @@ from dataclasses import dataclass
 from operator import or_
 from typing import Any
 
-from mpibench.hardware.network import Interface, choose_interfaces, interfaces_in_use, local_interfaces
+from mpibench.hardware.network import (
+    Interface,
+    choose_interfaces,
+    has_rdma,
+    interfaces_in_use,
+    local_interfaces,
+)
 from mpibench.rank.nccl_log import logged_transports, start_log
 from mpibench.rank.world import World
 
@@ -14,6 +20,7 @@ class Link:
     nodes: int
     interface: Interface | None  # None where MPI alone carries the gradients, and chooses for itself
     other_nodes: set[str]  # their addresses
+    rdma: bool  # between all nodes
 
     def describe(self, library: str | None, world: World) -> dict[str, Any]:
         """Collective. Call it while connections are open. `library` is the one that carried gradients."""
@@ -35,6 +42,7 @@ class Link:
         speeds = [each.bits_per_second or 0 for each in used]
         return {
             "transport": transport,
+            "rdma": self.rdma if self.nodes > 1 else None,
             "interface": ",".join(each.name for each in used) or None,
             "bits_per_second": sum(speeds) if speeds and all(speeds) else None,
         }
@@ -52,4 +60,4 @@ def find_link(world: World, asked: str | None, needs_sockets: bool, on_gpu: bool
     others = everywhere - {each.address for each in nodes[leader]}
     if on_gpu and world.size > 1:
         start_log()
-    return Link(len(nodes), interface, others)
+    return Link(len(nodes), interface, others, world.comm.allreduce(has_rdma(), min))

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from mpibench.backends import Trainer
 from mpibench.rank.control import Control, Request
 from mpibench.rank.plan import Plan
+from mpibench.watchdog import pulse
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,14 @@ class Loop:
         trainer: Trainer,
         control: Control,
         meter: Meter,
+        evaluations: Iterable[Evaluation] = (),
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._plan, self._trainer, self._stopwatch = plan, trainer, trainer.stopwatch
         self._control, self._meter, self._clock = control, meter, clock
-        self.done = 0  # steps
-        self.evaluations: list[Evaluation] = []
+        self.done = self._stopwatch.finished_steps  # some, if the run is resumed; it then warms up again
+        self.window_opens = self.done + plan.warmup_steps
+        self.evaluations = list(evaluations)
         self.stopped_by = Request(0)
 
     def train(self, batches: Iterable[list[Any]], pauses: Pauses, observer: Observer) -> None:
@@ -67,13 +70,14 @@ class Loop:
             for batch in batches:
                 self._trainer.step(batch, plan.learning_rate(self.done))
                 self.done += 1
+                pulse.step_done(self.done)
                 observer.step_done(self.done)
                 if self.done % plan.steps_per_epoch == 0:
                     with self._pause_together():
                         observer.evaluated(self._evaluate())
                         if self.done < plan.total_steps:
                             pauses.before_epoch()
-                elif self.done == plan.warmup_steps:
+                elif self.done == self.window_opens:
                     with self._pause_together():
                         pass  # opens the measured window
                 if requests := self._control.poll():
@@ -113,6 +117,6 @@ class Loop:
         self._stopwatch.settle()
         self._meter.stop()
         yield
-        if self._plan.warmup_steps <= self.done < self._plan.total_steps:
+        if self.window_opens <= self.done < self._plan.total_steps:
             self._meter.start()
         self._stopwatch.restart()

@@ -10,6 +10,7 @@ import numpy as np
 from mpibench.data.formats.files import reading
 from mpibench.data.samples import Dataset, Images
 from mpibench.rank.world import World
+from mpibench.watchdog import pulse
 
 _CHECKED_FILES = 64  # per rank
 _TOLERANCE = 0.05
@@ -32,6 +33,7 @@ class PageCache:
             for path in self._paths:
                 with reading(path):
                     (_evict if self._wanted == "cold" else _read_through)(path)
+                pulse.beat()
             self._verify()
 
     def _verify(self) -> None:
@@ -58,7 +60,7 @@ def _evict(path: Path) -> None:
 def _read_through(path: Path) -> None:
     with path.open("rb", buffering=0) as file:
         while file.read(2**22):
-            pass
+            pulse.beat()
 
 
 def _cached_pages(path: Path) -> np.ndarray:

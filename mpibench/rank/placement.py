@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpibench.errors import BadInput
-from mpibench.hardware.binding import BINDINGS, boundaries, first_sockets
+from mpibench.hardware.binding import boundaries, first_sockets
 from mpibench.hardware.cores import CoreShare, read_cores, share_cores
 from mpibench.hardware.gpus import Gpu, assign_gpus
 from mpibench.rank.wiring import node_topology
@@ -42,7 +42,7 @@ def place(settings: Settings, gpus: tuple[Gpu, ...], world: World) -> Placement:
     granted = read_cores(set().union(*masks))
     from_user = os.environ.get("OMP_NUM_THREADS", "")
     threads = settings.threads or (int(from_user) if from_user.isdecimal() else None)
-    gpu, share, flags = None, None, {}
+    gpu = None
     with world.together():
         if settings.insists_on_gpus and not gpus:
             raise BadInput(_NO_GPU)
@@ -52,16 +52,17 @@ def place(settings: Settings, gpus: tuple[Gpu, ...], world: World) -> Placement:
                 gpu = placing.gpu_at(position, gpus, topology)
             else:
                 gpu = assign_gpus(node_gpus, settings.gpus)[rank]
-            share = placing.cores_beside(placing.position_of(gpu, gpus, topology), topology, granted, threads)
-            flags = {} if share else placing.far_from_gpu(world.host)
-        elif settings.link:
-            share = placing.cores_for(settings.link, granted, rank, ranks, threads)
-        elif settings.bind in BINDINGS:
-            granted = first_sockets(granted, settings.sockets)
-            share = BINDINGS[settings.bind](granted, rank, ranks, threads)
+        granted = first_sockets(granted, settings.sockets)
+        own = placing.position_of(gpu, gpus, topology) if gpu else None
+        share, flags = placing.asked_cores(settings, granted, rank, ranks, threads, topology, own, bool(gpus))
     bind = settings.bind == "auto" and settings.tuning == "tuned" and not gpus
     share = share or share_cores(masks, rank, granted, threads, bind)
     share.claim()
+    if gpus and len(share.cpus) == 1 and world.size > 1:
+        flags["one_cpu_beside_gpu"] = (
+            f"a rank on {world.host} has one CPU for its training, loading and NCCL threads; "
+            "ask for more (--cpus-per-task, or mpirun --bind-to none)"
+        )
     return Placement(share, boundaries(granted), topology, gpu, flags | share.flags(world.host))
 
 

@@ -9,6 +9,7 @@ from mpibench.hardware.network import pin_interface
 from mpibench.rank.provenance import relevant_environment
 from mpibench.rank.tuning import Tuning, tune_early
 from mpibench.settings import Settings
+from mpibench.watchdog.watch import Watch
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,10 @@ class Preparation:
     environment: Mapping[str, str]  # as the user left it, before any tuning
     gpus: tuple[Gpu, ...]
     tuning: Tuning
+    watch: Watch
 
 
-def prepare(settings: Settings, command: Sequence[str]) -> Preparation:
+def prepare(settings: Settings, command: Sequence[str], watch: Watch) -> Preparation:
     environment = relevant_environment(os.environ)
     gpus = () if settings.device == "cpu" else visible_gpus()
     tuning = tune_early(settings, bool(gpus))
@@ -27,4 +29,4 @@ def prepare(settings: Settings, command: Sequence[str]) -> Preparation:
     os.environ.setdefault("OMPI_MCA_osc", "sm")
     if settings.interface:
         pin_interface(settings.interface)
-    return Preparation(command, environment, gpus, tuning)
+    return Preparation(command, environment, gpus, tuning, watch)

@@ -2,99 +2,103 @@
 
 import gc
 import math
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
 
 from mpibench.backends import Trainer, exchange_class
 from mpibench.progress import Progress
-from mpibench.rank import console, provenance
+from mpibench.rank import console
 from mpibench.rank.assembly import Assembly, assemble
-from mpibench.rank.checks import checksum
 from mpibench.rank.control import Control, IndependentControl, LooseControl, Request
-from mpibench.rank.description import describe_run
 from mpibench.rank.loop import Loop, Observer, Pauses
 from mpibench.rank.meters import Meters
-from mpibench.rank.page_cache import PageCache
-from mpibench.rank.precision import Precision, imprecision
+from mpibench.rank.precision import Precision
 from mpibench.rank.preparation import Preparation
-from mpibench.rank.record import gather_run, publish
+from mpibench.rank.recording import Recording
+from mpibench.rank.wishes import SnapshotTimer, wishing
 from mpibench.rank.world import World
 from mpibench.settings import Settings
+from mpibench.watchdog import pulse
 
 
 def run(settings: Settings, preparation: Preparation, world: World) -> int:
     job = assemble(settings, preparation, world)
-    setup, plan = job.setup, job.plan
-    with world.together():
-        job.backend.configure(setup)
-    exchange_class(setup).start(setup)
-    with world.together(), job.blaming_model():
-        trainer: Trainer = job.backend.make_trainer(setup)
-        trainer.rehearse(job.feed.held_out_batch((0, np.zeros(2, int))))
-    trainer.connect()
-    cache = PageCache(settings.page_cache, job.feed.dataset, world)
-    meters, rank = Meters(world, setup.gpu), dict(job.wiring.row)
-    ranks = world.comm.gather(rank)
-    loop = Loop(plan, trainer, _control(job, trainer), meters)
+    preparation.watch.stage("building the network")
+    trainer = _trainer(job)
+    earlier = job.checkpoint.restore(trainer) if job.checkpoint else None
+    timer, meters = SnapshotTimer(settings.snapshot_seconds), Meters(world, job.setup.gpu)
+    loop = Loop(
+        job.plan, trainer, _control(job, trainer, timer), meters, earlier.evaluations if earlier else ()
+    )
 
-    with ExitStack() as stack, job.blaming_model():
-        observer: Observer = console.Silent()
-        if world.rank == 0:
-            exchange = setup.sync + (f", as {job.why_not_horovod}" if job.why_not_horovod else "")
-            console.announce(job.model.name, trainer.parameters, setup, plan, ranks, exchange)
-            progress = stack.enter_context(
-                Progress("training", plan.total_steps, terminal=console.on_terminal())
-            )
-            observer = console.Commentary(progress, plan, setup, trainer.stopwatch)
-        rank |= {"startup_seconds": provenance.process_seconds(), "load_seconds": job.load_seconds}
+    with _observer(job, trainer, loop.done) as observer, job.blaming_model():
+        recording = Recording(job, trainer, loop, meters, earlier)
+
+        def snapshot() -> None:
+            with timer.taking():
+                recording.snapshot()
+
         gc.freeze()  # or a collection would walk the whole framework in the middle of a step
         gc.enable()
-        if settings.jobs:
-            world.comm.Barrier()  # they start together, and then never wait for each other
-        pauses = Pauses(
-            (world.alone if settings.jobs else world.comm).Barrier,
-            partial(_evaluate, job, trainer),
-            before_epoch=cache.before_epoch,
-        )
-        loop.train(job.feed.training(plan.total_steps, trainer.upload), pauses, observer)
-
-    rank |= meters.columns()
-    rank["weights_checksum"] = checksum(trainer.weights())
-    rank["peak_device_bytes"] = float(trainer.peak_device_bytes() or math.nan)
-    steps, flags = world.comm.allreduce(loop.done, min), job.flags | cache.flags
-    if settings.until_error and not loop.stopped_by and world.rank == 0:
-        flags |= imprecision(trainer.stopwatch, plan.warmup_steps, settings.until_error)
-    result = gather_run(
-        world,
-        table=trainer.stopwatch.table()[:steps],
-        rank=rank,
-        warmup_steps=plan.warmup_steps,
-        learning_rates=[plan.learning_rate(step) for step in range(steps)],
-        evaluations=loop.evaluations,
-        flags=flags,
-        exchange=job.link.describe(trainer.library, world) | trainer.facts,
-        topology=job.wiring.topology,
-        **(describe_run(job, preparation, trainer) if world.rank == 0 else {}),
-    )
-    with world.together():
-        if result and job.destination:
-            publish(result, job.destination)
+        preparation.watch.stage("training", saves=True)
+        world.comm.Barrier()  # --jobs start together, and then never wait for each other
+        barrier = (world.alone if settings.jobs else world.comm).Barrier
+        pauses = Pauses(barrier, partial(_evaluate, job, trainer), snapshot, job.cache.before_epoch)
+        loop.train(job.feed.training(job.plan.total_steps, trainer.upload, loop.done), pauses, observer)
+    preparation.watch.stage("saving", saves=True)
+    recording.finish()
     return 0
 
 
-def _control(job: Assembly, trainer: Trainer) -> Control:
-    settings, world = job.setup.settings, job.setup.world
-    error = settings.until_error if world.rank == 0 else None
-    precision = error and Precision(trainer.stopwatch, job.plan.warmup_steps, error)
+def _trainer(job: Assembly) -> Trainer:
+    setup = job.setup
+    with setup.world.together():
+        job.backend.configure(setup)
+    exchange_class(setup).start(setup)
+    with setup.world.together(), job.blaming_model():
+        trainer: Trainer = job.backend.make_trainer(setup)
+        trainer.rehearse(job.feed.held_out_batch((0, np.zeros(2, int))))
+    trainer.connect()
+    return trainer
+
+
+def _control(job: Assembly, trainer: Trainer, timer: SnapshotTimer) -> Control:
+    settings, world, watch = job.setup.settings, job.setup.world, job.preparation.watch
+    conditions: dict[Request, Callable[[], bool]] = {Request.INTERRUPT: lambda: watch.interrupted}
+    if world.rank == 0:
+        conditions[Request.SNAPSHOT] = timer.is_due
+        if settings.until_error:
+            precision = Precision(trainer.stopwatch, job.plan.warmup_steps, settings.until_error)
+            conditions[Request.ENOUGH] = precision.reached
     kind = IndependentControl if settings.jobs else LooseControl if job.setup.sync == "none" else Control
-    return kind(world.comm, lambda: Request.ENOUGH if precision and precision.reached() else 0)
+    return kind(world.comm, wishing(conditions))
+
+
+@contextmanager
+def _observer(job: Assembly, trainer: Trainer, done: int) -> Iterator[Observer]:
+    setup, plan = job.setup, job.plan
+    if not (ranks := setup.world.comm.gather(job.wiring.row)):
+        yield console.Silent()
+        return
+    exchange = setup.sync + (f", as {job.why_not_horovod}" if job.why_not_horovod else "")
+    console.announce(job.model.name, trainer.parameters, setup, plan, ranks, exchange)
+    if job.checkpoint:
+        console.announce_checkpoint(job.checkpoint.path, done)
+    with Progress("training", plan.total_steps, terminal=console.on_terminal()) as progress:
+        job.preparation.watch.before_leaving.append(progress.close)  # or the cursor would stay hidden
+        yield console.Commentary(progress, plan, setup, trainer.stopwatch)
 
 
 def _evaluate(job: Assembly, trainer: Trainer) -> float:
     """The metric over the held-out data, on rank 0."""
     task, world = job.setup.workload.task, job.setup.world
-    comm = world.alone if job.setup.settings.jobs else world.comm
-    ranks = comm.gather([task.evidence(trainer.predict(batch), batch) for batch in job.feed.held_out()])
+    evidence = []
+    for batch in job.feed.held_out():
+        evidence.append(task.evidence(trainer.predict(batch), batch))
+        pulse.beat()
+    pulse.advance()
+    ranks = (world.alone if job.setup.settings.jobs else world.comm).gather(evidence)
     return task.quality(np.concatenate([part for parts in ranks for part in parts])) if ranks else math.nan

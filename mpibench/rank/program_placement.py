@@ -3,18 +3,17 @@
 import os
 import socket
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from mpibench.errors import BadInput
-from mpibench.hardware.binding import BINDINGS, boundaries, first_sockets
-from mpibench.hardware.cores import CoreShare, format_cpu_list, read_cores
+from mpibench.hardware.binding import boundaries, first_sockets
+from mpibench.hardware.cores import CoreShare, format_cpu_list, parse_cpu_list, read_cores
 from mpibench.hardware.gpus import visible_gpus
 from mpibench.rank import provenance
 from mpibench.settings import Settings
 from mpibench.topology import placing
-from mpibench.topology.links import furthest
 from mpibench.topology.live import live_or_saved
 from mpibench.topology.node import Topology
 
@@ -25,6 +24,16 @@ class ProgramPlacement:
     boundaries: dict[str, Any]
     topology: Topology
     flags: dict[str, str]
+
+    @staticmethod
+    def crowding(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+        """The flag of a node whose ranks were given more threads than they have CPUs between them."""
+        for host in {row["host"] for row in rows}:
+            node = [row for row in rows if row["host"] == host]
+            cpus = frozenset[int]().union(*(parse_cpu_list(row["cpus"]) for row in node))
+            if sum(row["threads"] for row in node) > len(cpus):
+                return CoreShare(cpus, len(cpus), oversubscribed=True).flags(host)
+        return {}
 
     def link_rows(self, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
         """Adds the links to all ranks' rows, and returns the group /topology."""
@@ -37,7 +46,7 @@ class ProgramPlacement:
             for rank, row in enumerate(node):
                 wired = None if row["device"] == "cpu" else self.topology
                 row["links"] = ",".join(placing.links_from(rank, positions, sockets, wired))
-        within = furthest(link for row in rows for link in row["links"].split(","))
+        within = placing.link_of_set([link for row in rows for link in row["links"].split(",")])
         return placing.describe(self.topology, within, len(nodes) > 1)
 
 
@@ -46,7 +55,7 @@ def place_program(settings: Settings, rank: int, ranks: int) -> ProgramPlacement
     on_gpus, host = settings.insists_on_gpus, socket.gethostname()
     topology = live_or_saved(on_gpus, settings.topology)
     granted = first_sockets(read_cores(os.sched_getaffinity(0)), settings.sockets)
-    chosen, share, flags = settings.gpus, None, {}
+    chosen = settings.gpus
     if on_gpus and settings.link:
         chosen = placing.positions_for(settings.link, chosen, ranks, topology)
     if chosen:
@@ -61,15 +70,12 @@ def place_program(settings: Settings, rank: int, ranks: int) -> ProgramPlacement
     elif rank < len(visible):
         position = placing.position_of(visible[rank], visible, topology)
 
-    if on_gpus and (settings.link or settings.bind == "gpu"):
-        share = placing.cores_beside(position, topology, granted, settings.threads)
-        flags = {} if share else placing.far_from_gpu(host)
-    elif settings.link:
-        share = placing.cores_for(settings.link, granted, rank, ranks, settings.threads)
-    elif settings.bind in BINDINGS:
-        # If there is no room for all ranks, the launcher has bound each already, and this leaves it so.
-        share = BINDINGS[settings.bind](granted, rank, ranks, settings.threads)
-    share = share or CoreShare(frozenset(granted), settings.threads or len(granted), oversubscribed=False)
+    # If there is no room for all ranks, the launcher has bound each already, and this leaves it so.
+    share, flags = placing.asked_cores(
+        settings, granted, rank, ranks, settings.threads, topology, position, on_gpus
+    )
+    threads = share.threads if share else settings.threads or len(granted)
+    share = share or CoreShare(frozenset(granted), threads, oversubscribed=False)
     share.claim()
     row = {
         "host": host,

@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ _RELEVANT = re.compile(
     r"|OMPI_MCA_(btl|pml|mtl|coll|osc)(_\w+)?|OMPI_MCA_mpi_yield_when_idle"
     r"|TF_(ENABLE_\w+|NUM_\w+|XLA_FLAGS|GPU_\w+)|XLA_FLAGS|PYTORCH_(CUDA_)?ALLOC_CONF"
     r"|CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|LAUNCH_BLOCKING)|NVIDIA_TF32_OVERRIDE"
-    r"|GLIBC_TUNABLES|LD_PRELOAD|LOADEDMODULES"
+    r"|THP_MEM_ALLOC_ENABLE|GLIBC_TUNABLES|LD_PRELOAD|LOADEDMODULES"
 )
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|CRED|AUTH", re.IGNORECASE)
 _JOB = {
@@ -49,8 +50,9 @@ def relevant_environment(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def scheduler_job(environment: Mapping[str, str]) -> dict[str, Any]:
-    job: dict[str, Any] = {key: environment[name] for key, name in _JOB.items() if name in environment}
+@cache
+def scheduler_job() -> dict[str, Any]:
+    job: dict[str, Any] = {key: os.environ[name] for key, name in _JOB.items() if name in os.environ}
     if "job_id" in job and (
         sharing := ask_slurm("squeue", "--noheader", "--format=%h", f"--jobs={job['job_id']}")
     ):

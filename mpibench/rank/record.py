@@ -1,9 +1,9 @@
 """Gathers every rank's measurements into a Run on rank 0, which saves it."""
 
 import dataclasses
-import os
 import resource
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ def gather_run(
     *,
     table: np.ndarray,
     rank: Mapping[str, Any],
-    warmup_steps: int,
+    warmup: np.ndarray,
     learning_rates: Sequence[float],
     evaluations: Sequence[Evaluation],
     flags: Mapping[str, str],
@@ -33,7 +33,7 @@ def gather_run(
     """`table` is the stopwatch's, `rank` this rank's row of /ranks, and `fields` the rest of the Run."""
     process_seconds = provenance.process_seconds()
     peak_memory_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    row = {**rank, "process_seconds": process_seconds, "peak_memory_bytes": peak_memory_bytes}
+    row = {"process_seconds": process_seconds, **rank, "peak_memory_bytes": peak_memory_bytes}
     rows, all_flags = world.comm.gather(row), world.comm.gather(flags)
     tables = np.empty((world.size if world.rank == 0 else 0, *table.shape), table.dtype)
     world.comm.Gather(table, tables if world.rank == 0 else None)
@@ -43,11 +43,8 @@ def gather_run(
     with np.errstate(invalid="ignore"):  # a diverged run's infinities
         loss = tables[:, :, LOSS].mean(axis=0, dtype=np.float64)
     seconds, data, compute, sync, update, _ = np.moveaxis(tables, 2, 0)
-    warmup = np.arange(len(table)) < warmup_steps
     run = Run(
-        status="complete",
         world_size=world.size,
-        started=provenance.started(),
         steps=Steps(seconds, data, compute, sync, update, warmup, loss, np.array(learning_rates, float)),
         epochs=Epochs(
             np.array([each.metric for each in evaluations], float),
@@ -55,7 +52,7 @@ def gather_run(
             np.array([each.seconds for each in evaluations], float),
         ),
         ranks=Ranks.from_rows(rows),
-        scheduler=provenance.scheduler_job(os.environ),
+        scheduler=provenance.scheduler_job(),
         flags={},
         **fields,
     )
@@ -63,11 +60,15 @@ def gather_run(
     return dataclasses.replace(run, flags=merged | check_run(run))
 
 
-def publish(result: Run, destination: Destination) -> None:
-    """Save and summarise a run; then fail if it failed its checks."""
-    path = destination.save(
+def save(result: Run, destination: Destination) -> Path:
+    return destination.save(
         encode(result), f"{result.model}-{result.framework}-{result.sync}-n{result.world_size}"
     )
-    console.summarise(result, path)
+
+
+def publish(result: Run, destination: Destination) -> None:
+    """Save and summarise a run; then fail if it failed its checks."""
+    console.summarise(result)  # first, so that a full disk does not take the figures too
+    console.announce_result(save(result, destination))
     if failures := [result.flags[name] for name in INVALIDATING if name in result.flags]:
         raise MpibenchError(f"{failures[0]}. The result is saved, and reports keep it off their curves.")

@@ -12,9 +12,10 @@ from typing import Any
 from mpibench.errors import BadInput
 from mpibench.rank.world import World
 from mpibench.settings import Settings
+from mpibench.watchdog.watch import Watch
 
 
-def stage(settings: Settings, world: World) -> tuple[str | None, dict[str, Any]]:
+def stage(settings: Settings, world: World, watch: Watch) -> tuple[str | None, dict[str, Any]]:
     """The folder to read on this node, and the facts for the result file."""
     if not (settings.stage_to and settings.data_dir):
         return settings.data_dir, {}
@@ -22,7 +23,7 @@ def stage(settings: Settings, world: World) -> tuple[str | None, dict[str, Any]]
     with world.together():
         if world.node.rank == 0:
             began = time.perf_counter()
-            copy = str(_copy(source, _expanded(settings.stage_to)))
+            copy = str(_copy(source, _expanded(settings.stage_to), watch))
             seconds = time.perf_counter() - began
     facts = {"staged_from": str(source), "stage_seconds": max(world.comm.allgather(seconds))}
     return world.node.bcast(copy), facts
@@ -39,7 +40,7 @@ def _expanded(text: str) -> Path:
         ) from None
 
 
-def _copy(source: Path, scratch: Path) -> Path:
+def _copy(source: Path, scratch: Path, watch: Watch) -> Path:
     if scratch.resolve().is_relative_to(source.resolve()):
         raise BadInput(f"--stage-to {scratch} lies inside the folder that it would copy. Choose another.")
     try:
@@ -48,6 +49,7 @@ def _copy(source: Path, scratch: Path) -> Path:
             tempfile.mkdtemp(prefix="mpibench-", dir=scratch)
         )  # other jobs may share the scratch space
         atexit.register(shutil.rmtree, own, ignore_errors=True)
+        watch.remove_at_exit(own)  # however this process ends
         # Without permissions, so that the copy of a read-only data set can be removed.
         for path in [source] if source.is_file() else _files_below(source):
             copy = own / path.relative_to(source.parent)

@@ -8,6 +8,8 @@ from typing import Any, SupportsFloat
 
 import numpy as np
 
+from mpibench.watchdog import pulse
+
 COLUMNS = ("seconds", "data", "compute", "sync", "update", "loss")
 SECONDS, DATA, COMPUTE, SYNC, UPDATE, LOSS = range(len(COLUMNS))
 
@@ -24,6 +26,10 @@ class Stopwatch:
         self._row = [math.nan] * len(COLUMNS)
         self.restart()
 
+    def resume(self, table: np.ndarray) -> None:
+        """Before the first step: the steps of earlier launches."""
+        self._table.frombytes(table.astype(np.float32).tobytes())
+
     def restart(self) -> None:
         """Begin the next step now, after a pause that belongs to no step."""
         self._step_began = self._lap_began = self._clock()
@@ -33,6 +39,7 @@ class Stopwatch:
         now = self._clock()
         self.add(phase, now - self._lap_began)
         self._lap_began = now
+        pulse.advance()
 
     def add(self, phase: int, seconds: float) -> None:
         self._row[phase] = seconds if math.isnan(self._row[phase]) else self._row[phase] + seconds

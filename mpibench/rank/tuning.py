@@ -8,6 +8,7 @@ from typing import Any
 
 from mpibench.hardware.network import has_rdma
 from mpibench.launching import spans_nodes
+from mpibench.rank.link import Link
 from mpibench.rank.world import World, mpi_library
 from mpibench.settings import Settings
 from mpibench.tuning.defaults import tuned_defaults
@@ -43,12 +44,13 @@ def tune_early(settings: Settings, on_gpu: bool) -> Tuning:
     return Tuning(situation, knobs)
 
 
-def tune_for_run(settings: Settings, early: Tuning, world: World, threads: int, **known: Any) -> Tuning:
+def tune_for_run(
+    settings: Settings, early: Tuning, world: World, threads: int, link: Link, **known: Any
+) -> Tuning:
     """Collective, as ranks that cut their gradients differently would hang. `known` is of the Situation."""
-    own = len(os.sched_getaffinity(0)) > threads, has_rdma()
-    spare, rdma = zip(*world.comm.allgather(own), strict=True)
-    network = _network(world.node.size < world.size, all(rdma))
-    situation = dataclasses.replace(early.situation, network=network, spare_cpus=all(spare), **known)
+    spare = world.comm.allreduce(len(os.sched_getaffinity(0)) > threads, min)
+    network = _network(link.nodes > 1, link.rdma)
+    situation = dataclasses.replace(early.situation, network=network, spare_cpus=spare, **known)
     so_far = {k: v for k, v in early.knobs.items() if k not in _OF_OPEN_MPI or "Open MPI" in mpi_library()}
     knobs = world.comm.bcast(choose_knobs(settings, situation, so_far, early=False))
     for name, text in variables_of(knobs).items():

@@ -13,6 +13,7 @@ from typing import Any
 
 from mpibench.errors import BadInput, MpibenchError
 from mpibench.launching import NO_MPI_LIBRARY, Launch, size_mismatch
+from mpibench.watchdog import pulse
 
 
 class Shared(Exception):
@@ -55,6 +56,7 @@ class World:
             yield
         except MpibenchError as raised:
             error = type(raised)(f"rank {self.rank} on {self.host}: {raised}") if self.rank else raised
+        pulse.advance()
         first = self.comm.allreduce(self.rank if error else self.size, MPI.MIN)
         if first < self.size:
             raise Shared(self.comm.bcast(error, first))
@@ -71,8 +73,8 @@ def started_world() -> World | None:
     return World(mpi.COMM_WORLD) if mpi and mpi.Is_initialized() else None
 
 
-def join_world(launch: Launch) -> World:
-    """Start MPI, unless the program already has, and refuse a world of another size than was asked for."""
+def import_mpi() -> Any:
+    """mpi4py's MPI, without starting it."""
     import mpi4py
 
     if "mpi4py.MPI" not in sys.modules:
@@ -81,6 +83,12 @@ def join_world(launch: Launch) -> World:
         from mpi4py import MPI
     except (ImportError, RuntimeError):
         raise BadInput(NO_MPI_LIBRARY) from None
+    return MPI
+
+
+def join_world(launch: Launch) -> World:
+    """Start MPI, unless the program already has, and refuse a world of another size than was asked for."""
+    MPI = import_mpi()
     if not MPI.Is_initialized():
         _refuse_open_mpi_without_pmix(launch, MPI.get_vendor())
         MPI.Init_thread(MPI.THREAD_MULTIPLE)  # Horovod calls MPI from a thread of its own

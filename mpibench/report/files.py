@@ -4,6 +4,8 @@ from pathlib import Path
 
 from mpibench.errors import BadInput
 
+FORMATS = ("png", "svg", "pdf", "md", "tex", "csv")
+
 
 def write_file(path: Path, content: str | bytes) -> None:
     try:

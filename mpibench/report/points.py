@@ -12,6 +12,7 @@ from typing import Any
 from mpibench.report.content import Row
 from mpibench.report.statistics import rate
 from mpibench.results.run import RECORD_VARIABLE, Clock, Run
+from mpibench.settings import SAFEGUARDS
 
 Traits = frozenset[tuple[str, Any]]
 
@@ -21,7 +22,7 @@ _NEUTRAL_SETTINGS = {
     *("steps", "epochs", "epoch_size", "warmup_steps", "launch"),
     # These are a point's size, or are read from what the run really had.
     *("batch_size", "global_batch_size", "model", "threads", "gpus", "size", "data_dir", "loaders"),
-    *("link", "topology", "knobs", "until_error"),
+    *("link", "topology", "knobs", "until_error", *SAFEGUARDS),
 }
 _SWITCHES = ("momentum", "weight_decay", "clip_norm")  # only whether they are on changes the work
 _NEUTRAL_VARIABLES = re.compile(
@@ -172,6 +173,25 @@ def grouped(runs: Iterable[Run], clock: Clock) -> list[Point]:
         Point(*key, tuple(group), clock)
         for key, group in sorted(repeats.items(), key=lambda item: (sorted(item[0][0]), item[0][1:]))
     ]
+
+
+def different_networks(groups: Iterable[Iterable[Point]]) -> list[str]:
+    """A warning if points that are set against each other crossed between nodes in different ways."""
+    for group in groups:
+        if len(networks := {network for point in group if (network := _network(point.first))}) > 1:
+            names = "; ".join(sorted(networks))
+            return [f"Warning: compared runs used different networks, which may be the cause: {names}."]
+    return []
+
+
+def _network(run: Run) -> str | None:
+    """Whichever library used it."""
+    transport, bits = run.exchange.get("transport", ""), run.exchange.get("bits_per_second")
+    if run.nodes > 1 and (interface := run.exchange.get("interface")) and "tcp" in transport:
+        return f"TCP on {interface}" + (f" at {bits / 1e9:g} Gbit/s" if bits else "")
+    return (
+        "a native fabric" if run.nodes > 1 and re.search("native fabric|NET/(?!Socket)", transport) else None
+    )
 
 
 class Differences:

@@ -16,7 +16,15 @@ from mpibench.report.content import (
     whole_column,
 )
 from mpibench.report.link_points import link_name, link_points
-from mpibench.report.points import Differences, Point, Traits, grouped, identity, points_of
+from mpibench.report.points import (
+    Differences,
+    Point,
+    Traits,
+    different_networks,
+    grouped,
+    identity,
+    points_of,
+)
 from mpibench.report.statistics import ratio_of_means, verdict
 from mpibench.results.collection import Collection
 from mpibench.results.comm import CommRun
@@ -104,6 +112,7 @@ def compare(old: Collection, new: Collection, clock: Clock, threshold: float) ->
             findings.append(f"{row['point']}: {row['finding']}, but it takes more launches to be sure.")
         if row.get("new_failures"):
             findings.append(f"{row['point']}: {count(row['new_failures'], 'new launch')} failed.")
+    findings += different_networks(pairs)
     if pairwise := sum(run.pairs is not None for run in new.comms):
         findings.append(f"Not compared: {count(pairwise, 'launch')} of `comm --pairwise`.")
     return Section("Change", findings, tables)
@@ -158,7 +167,7 @@ def _names(points: Sequence[Point]) -> dict[int, str]:
 
 def _is_of(failure: Failure, point: Point) -> bool:
     known = dict(_work(point)) | {"batch_size": str(point.batch_size), "target": point.first.hardware_name}
-    return all(known.get(name, str(given)) == str(given) for name, given in failure.values.items())
+    return failure.fits(known)
 
 
 def _row(name: str, old: Point, new: Point, threshold: float, failures: int) -> Row:

@@ -1,40 +1,76 @@
 """Where a result goes: checked before training, written whole or not at all, and never over another."""
 
+import errno
+import fcntl
 import itertools
 import os
 import re
 import secrets
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from mpibench.errors import BadInput, MpibenchError
 
 SUFFIXES = (".h5", ".hdf5")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Destination:
     folder: Path
     name: str | None  # None: pick one
+    saved: Path | None = None  # the run's own file, which later saves replace
 
     def save(self, content: bytes | memoryview, label: str) -> Path:
         """If the name has been taken meanwhile, the result gets a number and is not lost."""
         stem = re.sub(r"[^\w.-]+", "_", label).lstrip(".")[:100]
         wanted = self.folder / (self.name or f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}.h5")
-        partial = self.folder / f".{secrets.token_hex(8)}.part"
         try:
-            with partial.open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            return next(path for path in _numbered(wanted) if _publish(partial, path))
+            with _written(self.folder, lambda file: file.write(content)) as partial:
+                if self.saved:
+                    return partial.replace(self.saved)
+                self.saved = next(path for path in _numbered(wanted) if _publish(partial, path))
+                return self.saved
         except OSError as error:
-            raise MpibenchError(f"could not save the result in {self.folder}: {error.strerror}.") from None
-        finally:
-            partial.unlink(missing_ok=True)
+            kept = f" {self.saved} keeps the last snapshot." if self.saved else ""
+            raise MpibenchError(
+                f"could not save the result in {self.folder}: {error.strerror}.{kept}"
+            ) from None
+
+
+def replace_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
+    with _written(path.parent, write) as partial:
+        partial.replace(path)
+
+
+@contextmanager
+def _written(folder: Path, write: Callable[[BinaryIO], object]) -> Iterator[Path]:
+    """A hidden file that is wholly on the disk, to be given its name."""
+    partial = folder / f".{secrets.token_hex(8)}.part"
+    try:
+        with partial.open("xb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        yield partial
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def lock(path: Path) -> BinaryIO | None:
+    """Held until the file is closed. None if another process holds it."""
+    file = path.open("wb")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # any other error is a file system without locks, such as some Lustre
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            file.close()
+            return None
+    return file
 
 
 def check_destination(output: str) -> Destination:
@@ -48,7 +84,7 @@ def check_destination(output: str) -> Destination:
     return Destination(path.parent, path.name)
 
 
-def check_folder(folder: Path) -> None:
+def check_folder(folder: Path, flag: str = "--output") -> None:
     """Makes it, and proves that it can be written to."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -57,7 +93,7 @@ def check_folder(folder: Path) -> None:
             os.fsync(trial.fileno())  # NFS reports a full quota only now
     except OSError as error:
         cause = "a file of that name is in the way" if isinstance(error, FileExistsError) else error.strerror
-        raise BadInput(f"cannot write to {folder}: {cause}. Give --output another place.") from None
+        raise BadInput(f"cannot write to {folder}: {cause}. Give {flag} another place.") from None
 
 
 def _numbered(path: Path) -> Iterator[Path]:

@@ -1,9 +1,13 @@
 """The record of a sweep's launch that left no result."""
 
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import msgspec
+
+from mpibench.errors import BadInput
+from mpibench.user_files import read_text
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -17,6 +21,10 @@ class Failure(msgspec.Struct, frozen=True):
     limit: str  # on memory or time, as it stood
     log: str
 
+    def fits(self, known: Mapping[str, str], ignoring: Collection[str] = ()) -> bool:
+        """It is known only by what its experiment file said, so it fits unless any of that differs."""
+        return all(known.get(k, str(v)) == str(v) for k, v in self.values.items() if k not in ignoring)
+
 
 def write_failure(path: Path, failure: Failure) -> None:
     path.write_bytes(msgspec.json.format(msgspec.json.encode(failure)))
@@ -25,6 +33,6 @@ def write_failure(path: Path, failure: Failure) -> None:
 def read_failure(path: Path) -> Failure | None:
     """A record that is missing or cut off counts as none, so its launch is tried again."""
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Failure)
-    except (OSError, msgspec.DecodeError):
+        return msgspec.json.decode(read_text(path), type=Failure)
+    except (BadInput, msgspec.DecodeError):
         return None

@@ -11,7 +11,18 @@ from mpibench.flags import flag, kind_of, parse_value
 from mpibench.sweep.keys import ENV, KEYS, TRAIN_KEYS, checked
 
 # A comma belongs to these values, so only repeating the flag makes an axis of them.
-_WHOLE = ("command", "env", "gpus", "size", "knobs", "data_dir", "stage_to", "hardware", "topology")
+_WHOLE = (
+    "command",
+    "env",
+    "gpus",
+    "size",
+    "knobs",
+    "data_dir",
+    "stage_to",
+    "hardware",
+    "topology",
+    "checkpoint",
+)
 _HELP = {
     "ranks": ("N,...", "processes in all"),
     "nodes": ("N,...", "default: as few as hold the ranks"),

@@ -16,6 +16,7 @@ import msgspec
 from mpibench.bundled import locate
 from mpibench.flags import flag_words
 from mpibench.results.run import RECORD_VARIABLE
+from mpibench.settings import SAFEGUARDS
 from mpibench.sweep import launchers
 from mpibench.sweep.machine import in_allocation
 from mpibench.sweep.planning import label, varying
@@ -102,7 +103,7 @@ def _stem(point: Point, launcher: Launcher) -> str:
     """A name that changes with anything that the result depends on, and with nothing else."""
     target = {k: v for k, v in msgspec.structs.asdict(point.target).items() if k not in _NOT_IDENTITY and v}
     identity = {
-        "flags": point.flags,
+        "flags": {name: value for name, value in point.flags.items() if name not in SAFEGUARDS},
         "layout": (
             point.ranks,
             point.nodes,

@@ -6,16 +6,12 @@ from typing import Literal
 
 import msgspec
 
-from mpibench.errors import BadInput
+from mpibench.errors import OUT_OF_MEMORY, BadInput
 from mpibench.results.failure import Failure, read_failure, write_failure
 from mpibench.results.hdf5 import read_status
 from mpibench.sweep.launch import Launch
 
 TIMED_OUT = "mpibench: the launch reached its time limit"
-_OUT_OF_MEMORY = re.compile(
-    r"out.of.memory|oom.kill|MemoryError|ResourceExhausted|can(no|')t allocate memory|bad_alloc",
-    re.IGNORECASE,
-)
 _OUT_OF_TIME = re.compile(f"DUE TO TIME LIMIT|{TIMED_OUT}")
 _LOG_TAIL_BYTES = 2**16
 
@@ -54,7 +50,7 @@ def record_failure(launch: Launch, exit_code: int | None, cut_short: bool = Fals
         reason = "its job ended before it did"
     elif _OUT_OF_TIME.search(log):
         kind, reason = "time", "it ran out of time"
-    elif _OUT_OF_MEMORY.search(log):
+    elif re.search(OUT_OF_MEMORY, log):
         kind, reason = "memory", "it ran out of memory"
     elif own := re.findall(r"^mpibench: error: (.*)", log, re.MULTILINE):
         reason = own[0]

@@ -1,14 +1,11 @@
 """Runs or resumes a sweep: works out what is missing, and hands it to the launcher."""
 
-import errno
-import fcntl
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TextIO
 
 from mpibench.errors import BadInput
+from mpibench.results.destination import lock
 from mpibench.sweep.batch import Batch, adopt_jobs
 from mpibench.sweep.direct import run_directly
 from mpibench.sweep.launch import Launch
@@ -21,7 +18,9 @@ def run_sweep(
     launches: Sequence[Launch], output: TextIO, *, cap: int | None, detach: bool, retry: bool
 ) -> None:
     folder, launcher = launches[0].stem.parent, launches[0].launcher
-    with _only_sweep_in(folder):
+    if not (held := lock(folder / ".lock")):
+        raise BadInput(f"another sweep is running in {folder}. Wait for it, or change --output.")
+    with held:
         batch = Batch(adopt_jobs(folder, launches), cap)
         queued = batch.queued
         taken = {launch.stem for launch in queued}
@@ -67,16 +66,3 @@ def _require_launcher(launch: Launch) -> None:
         raise BadInput(
             f"{program} was not found. Load its module, choose another --launcher, or use --dry-run."
         )
-
-
-@contextmanager
-def _only_sweep_in(folder: Path) -> Iterator[None]:
-    with (folder / ".lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # any other error is a file system without locks, such as some Lustre
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                raise BadInput(
-                    f"another sweep is running in {folder}. Wait for it, or change --output."
-                ) from None
-        yield

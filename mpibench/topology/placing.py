@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 
 from mpibench.errors import BadInput
-from mpibench.hardware.binding import Granted, fill, first_sockets, spread
+from mpibench.hardware.binding import BINDINGS, Granted, fill, first_sockets, spread
 from mpibench.hardware.cores import CoreShare, parse_cpu_list
 from mpibench.hardware.gpus import Gpu
+from mpibench.settings import Settings
 from mpibench.topology.links import CROSS_NODE, CROSS_SOCKET, SAME_SOCKET, SELF, furthest, link_class, matches
 from mpibench.topology.node import Topology
 
@@ -78,10 +79,24 @@ def cores_beside(
     return CoreShare(cpus, threads or max(1, each), oversubscribed=len(cpus) < (threads or 1))
 
 
-def far_from_gpu(host: str) -> dict[str, str]:
-    """The flag for a rank that has no cores beside its GPU."""
-    warning = f"a rank on {host} is not bound next to its GPU, as those cores are unknown or were not granted"
-    return {"far_from_gpu": warning}
+def asked_cores(
+    settings: Settings,
+    granted: Granted,
+    rank: int,
+    ranks: int,
+    threads: int | None,
+    topology: Topology,
+    position: int | None,
+    on_gpu: bool,
+) -> tuple[CoreShare | None, dict[str, str]]:
+    """Those that --link or --bind ask for, if either does, with any flag. `position` is of the rank's GPU."""
+    if on_gpu and (settings.link or settings.bind == "gpu"):
+        share = cores_beside(position, topology, granted, threads)
+        warning = "a rank is not bound next to its GPU, as those cores are unknown or were not granted"
+        return share, {} if share else {"far_from_gpu": warning}
+    if settings.link:
+        return cores_for(settings.link, granted, rank, ranks, threads), {}
+    return BINDINGS[settings.bind](granted, rank, ranks, threads) if settings.bind in BINDINGS else None, {}
 
 
 def cores_for(link: str, granted: Granted, rank: int, ranks: int, threads: int | None) -> CoreShare:

@@ -55,6 +55,11 @@ KNOBS = {
         variables=lambda _: {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)},
         early=True,
     ),
+    "huge_pages": Knob(
+        lambda s: s.framework == "torch" and not s.on_gpu,
+        variables=lambda _: {"THP_MEM_ALLOC_ENABLE": "1"},
+        early=True,
+    ),
     "duplex_tcp": Knob(
         lambda s: s.network != "shared memory",
         variables=lambda _: {

@@ -12,7 +12,10 @@ from tests.support.studies import rows
 
 LENET = "--model lenet --batch-size 256 --steps 30 --threads 1 --bind fill --sync mpi"
 UNBOUND = [*mpirun(2), "--bind-to", "none"]
-pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="two ranks need two cores")
+pytestmark = [
+    pytest.mark.quiet,
+    pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="two ranks need two cores"),
+]
 
 
 def test_a_calm_run_raises_no_alarm_and_a_busy_loop_names_its_rank(shell):

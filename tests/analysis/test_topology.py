@@ -14,7 +14,7 @@ def pair(link, gpus, seconds, found=None):
     ]
 
 
-def test_a_class_pools_its_sets_of_gpus_and_the_verdict_is_in_words():
+def test_a_class_pools_its_sets_of_gpus_and_the_nearer_link_may_be_the_slower():
     runs = pair("PIX", [0, 1], (1.03, 1.035)) + pair("PIX", [2, 3], (1.025, 1.03))
     runs += pair("SOC", [0, 2], (0.995, 1), "SYS") + pair("SYS", [1, 3], (1, 1.005))
     assert rows(runs, "topology", "link", "gpus", "repeats") == [

@@ -21,9 +21,8 @@ def comm(shell, launcher, flags):
 @pytest.fixture(scope="module")
 def four_nodes(tmp_path_factory):
     lacking(cluster.why_not())
-    running = cluster.Cluster(tmp_path_factory.mktemp("slurm"), nodes=4, cpus=2)
-    yield running
-    running.stop()
+    with cluster.Cluster(tmp_path_factory.mktemp("slurm"), nodes=4, cpus=2) as running:
+        yield running
 
 
 @pytest.mark.parametrize("library", ["mpi", "ddp", "horovod", "horovod --framework tensorflow"])
@@ -49,6 +48,7 @@ def test_wrong_values_are_saved_and_fail_the_run(shell):
     assert "wrong_values" in collect([shell.folder]).comms[0].flags
 
 
+@pytest.mark.quiet
 @pytest.mark.parametrize(("rate", "limit"), [("1gbit", 125e6), ("200mbit", 25e6)])
 def test_bandwidth_is_between_a_third_of_the_links_limit_and_the_limit(slurm, two_nodes, rate, limit):
     with two_nodes.limited(rate, ["n1", "n2"]):
@@ -56,6 +56,7 @@ def test_bandwidth_is_between_a_third_of_the_links_limit_and_the_limit(slurm, tw
     assert all(limit / 3 < row["busbw"] <= limit for row in rows), rows
 
 
+@pytest.mark.quiet
 def test_a_slowed_node_is_named_and_an_even_cluster_has_none(four_nodes, tmp_path):
     shell = Shell(tmp_path, four_nodes.on_head(tmp_path), four_nodes.environment)
     even = comm(shell, "srun -N4 -n4", "--pairwise --max-bytes 4M")

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import math
 import re
@@ -10,7 +11,10 @@ from hypothesis import strategies as st
 from mpibench.comm.pairwise import tournament
 from mpibench.comm.request import Request, parse_bytes
 from mpibench.errors import BadInput
+from mpibench.report.comm_tables import comm_section
 from mpibench.results.comm import Pairs, bandwidths
+from mpibench.results.run import Ranks
+from tests.support.showcase import comm
 
 
 def test_our_formulas_give_the_columns_of_real_nccl_tests_output(corpus):
@@ -83,3 +87,12 @@ def test_a_pair_from_a_slow_spell_is_judged_by_its_control():
     pairs = pairs_of(3, lambda a, b: 3 if a == 0 else 1)
     pairs.control_seconds[:2] = 2.9, 1
     assert list(pairs.slow()) == [False, True, False]
+
+
+def test_bus_bandwidth_above_the_line_rate_stands_beside_the_algorithms_below_it():
+    """Two nodes of eight ranks, whose buffer crosses a link of 12.5 GB/s once in each direction."""
+    run = comm("cross-node", latency=0, bandwidth=12e9)
+    hosts = Ranks.from_rows([{"host": f"n{rank // 8}", "process_seconds": 1.0} for rank in range(16)])
+    table = comm_section(dataclasses.replace(run, world_size=16, ranks=hosts)).tables[0]
+    assert {"algbw", "busbw"} <= {column.key for column in table.columns}
+    assert (table.rows[-1]["algbw"], table.rows[-1]["busbw"]) == pytest.approx((12e9, 22.5e9))

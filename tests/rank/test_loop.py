@@ -40,7 +40,7 @@ def test_pauses_lie_outside_the_steps_and_the_window_opens_with_a_barrier():
     started = []
     meter = SimpleNamespace(start=lambda: started.append(len(rates)), stop=lambda: None)
     control = SimpleNamespace(poll=lambda: 0, meet=list, finish=list)
-    loop = Loop(plan, trainer, control, meter, lambda: clock.now)
+    loop = Loop(plan, trainer, control, meter, clock=lambda: clock.now)
     loop.train(batches(), Pauses(barrier, evaluate), Silent())
 
     assert started == [2, 3, 6]  # at each stretch of measured steps

@@ -146,3 +146,21 @@ def test_help_loads_neither_mpi_nor_numpy(shell):
     assert "msgspec" in imports
     assert "mpi4py" not in imports
     assert "numpy" not in imports
+
+
+def test_samples_that_fill_no_batch_give_no_rank_an_extra_step(shell):
+    run = shell.train(
+        "--model lenet --batch-size 4 --epochs 2 --epoch-size 28 --sync mpi", ranks=3, timeout=120
+    )
+    assert run.steps.seconds.shape == (3, 4)  # 28 samples are two steps of 12, and a batch for one rank
+
+
+def test_a_file_system_without_locks_takes_and_gives_results(shell):
+    (shell.folder / "locks.c").write_text(
+        "#include <errno.h>\nint flock(int file, int how) { errno = ENOLCK; return -1; }\n"
+    )
+    shell.run("cc -shared -fPIC -o locks.so locks.c").ok()
+    failing = {"LD_PRELOAD": str(shell.folder / "locks.so")}
+    assert "lock" in shell.run([sys.executable, "-c", "import h5py; h5py.File('x', 'w')"], env=failing).err
+    run = shell.train(QUICK, "--snapshot-seconds 0.001 --checkpoint state", env=failing)
+    shell.mpibench("report", run.path, env=failing).ok()

@@ -87,6 +87,23 @@ class Cluster:
         finally:
             change("delete")
 
+    def connect(self, connected):
+        """Cuts or mends the link between n1 and n2. Both still reach the head."""
+        for port in ("to-n1", "to-n2"):
+            change = f"ip link set {port} type bridge_slave isolated {'off' if connected else 'on'}"
+            subprocess.run([*self.on_head("/"), *change.split()], check=True, env={"PATH": SYSTEM_PATH})
+
+    def on_node(self, node, line):
+        """Runs a line of shell there, outside Slurm. Returns whether it succeeded."""
+        command = [*self.on_head("/"), self.environment["HYDRA_LAUNCHER_EXEC"], node, line]
+        return not subprocess.run(command, capture_output=True).returncode
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
     def stop(self):
         self._process.kill()
         self._process.communicate()

@@ -30,6 +30,8 @@ int cuDeviceGet(int *device, int index) { *device = visible()[index]; return 0; 
 int cuDeviceGetUuid(char *uuid, int device) { memset(uuid, 0, 16); uuid[15] = device + 1; return 0; }
 int cuDeviceGetName(char *name, int size, int) { return !snprintf(name, size, "Tesla K80"); }
 int cuDeviceGetPCIBusId(char *id, int size, int device) { return !snprintf(id, size, "FFF0:%02X:00.0", 10 + device); }
+int cuDriverGetVersion(int *version) { *version = 11040; return 0; }
+int cuDeviceGetAttribute(int *value, int attribute, int) { *value = attribute == 75 ? 3 : 7; return 0; }
 int cuDeviceCanAccessPeer(int *answer, int a, int b) { *answer = a / 2 == b / 2; return 0; }
 
 int nvmlInitWithFlags(unsigned) { return 0; }

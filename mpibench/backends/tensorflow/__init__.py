@@ -9,13 +9,22 @@ from mpibench.backends.tensorflow.devices import use_only
 from mpibench.backends.tensorflow.trainer import TensorFlowTrainer as make_trainer
 from mpibench.backends.tensorflow_cuda import cuda_version
 
-__all__ = ["configure", "gpu_stopwatch", "has_cuda", "make_trainer", "thread_count", "versions"]
+__all__ = ["configure", "cuda_build", "gpu_stopwatch", "has_cuda", "make_trainer", "thread_count", "versions"]
 
 _POLICIES = {"bf16": "mixed_bfloat16", "fp16": "mixed_float16"}
 
 
 def has_cuda() -> bool:
     return bool(tf.config.list_physical_devices("GPU"))
+
+
+def cuda_build() -> tuple[str, list[str]] | None:
+    built = tf.sysconfig.get_build_info()
+    return (
+        (version, list(built.get("cuda_compute_capabilities", ())))
+        if (version := cuda_version(built))
+        else None
+    )
 
 
 def thread_count() -> int:

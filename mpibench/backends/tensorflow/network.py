@@ -32,6 +32,7 @@ class Network:
     forward: Forward
     variables: Sequence[tf.Variable]  # the trainable ones
     layouts: Sequence[Axes | None]
+    untrained: Sequence[keras.Variable]  # batch norm's statistics, and dropout's seeds
 
     def in_tree_layout(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         pairs = zip(arrays, self.layouts, strict=True)
@@ -47,14 +48,14 @@ def build(network: Node | Callable[[], Any], example: Any, *seed: int) -> Networ
             raise BadInput(f"the model's network is a {type(model).__name__}, not a Keras model.{hint}")
         model(example, training=False)
         variables = [variable.value for variable in model.trainable_variables]
-        return Network(_calling(model), variables, [None] * len(variables))
+        return Network(_calling(model), variables, [None] * len(variables), model.non_trainable_variables)
     lowering = _Lowering()
     forward = lowering.lower(network)
     for variable, axes, values in zip(
         lowering.variables, lowering.layouts, network.initial_weights(*seed), strict=True
     ):
         variable.assign(values if axes is None else values.transpose(axes))
-    return Network(forward, lowering.variables, lowering.layouts)
+    return Network(forward, lowering.variables, lowering.layouts, lowering.untrained)
 
 
 def _calling(layer: keras.Layer) -> Forward:
@@ -67,6 +68,7 @@ class _Lowering:
     def __init__(self) -> None:
         self.variables: list[tf.Variable] = []
         self.layouts: list[Axes | None] = []
+        self.untrained: list[keras.Variable] = []
 
     def lower(self, node: Node) -> Forward:
         return self._composite(node) or self._image_layer(node) or self._other_layer(node)
@@ -125,7 +127,7 @@ class _Lowering:
             case layers.Activation(function):
                 return _calling(keras.layers.Activation(_ACTIVATIONS[function]))
             case layers.Dropout(rate):
-                return _calling(keras.layers.Dropout(rate))
+                return self._built(keras.layers.Dropout(rate), node)
             case layers.BatchNorm():  # PyTorch's momentum of 0.1
                 return self._built(keras.layers.BatchNormalization(-1, 0.9, layers.NORM_EPSILON), node)
             case layers.LayerNorm():
@@ -150,6 +152,7 @@ class _Lowering:
     def _built(self, layer: keras.Layer, node: Node, *layouts: Axes) -> Forward:
         layer.build((None, *node.input_shape))
         self.variables += [variable.value for variable in layer.trainable_variables]
+        self.untrained += layer.non_trainable_variables
         self.layouts += [*layouts, *[None] * (len(node.weights) - len(layouts))]
         return _calling(layer)
 

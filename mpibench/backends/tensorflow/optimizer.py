@@ -23,6 +23,11 @@ class Optimizer:
         self._scale = tf.Variable(_FIRST_SCALE) if scale_loss else None
         self._good_steps = tf.Variable(0, dtype=tf.int64)
 
+    @property
+    def state(self) -> list[tf.Variable]:
+        scale = [] if self._scale is None else [self._scale]
+        return [*(slot for slots in self._slots for slot in slots), self._steps, self._good_steps, *scale]
+
     def scaled(self, loss: tf.Tensor) -> tf.Tensor:
         """Keeps small fp16 gradients from vanishing."""
         return loss if self._scale is None else loss * self._scale

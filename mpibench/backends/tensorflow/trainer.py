@@ -106,6 +106,23 @@ class TensorFlowTrainer:
             for array in network.in_tree_layout([variable.numpy() for variable in network.variables])
         ]
 
+    def shared_state(self) -> list[np.ndarray]:
+        return [np.array(variable.numpy()) for variable in self._shared_variables()]
+
+    def own_state(self) -> list[np.ndarray]:
+        return [np.array(variable.numpy()) for network in self.networks for variable in network.untrained]
+
+    def restore(self, shared: list[np.ndarray], own: list[np.ndarray]) -> None:
+        untrained = [variable for network in self.networks for variable in network.untrained]
+        for variable, array in zip([*self._shared_variables(), *untrained], [*shared, *own], strict=True):
+            variable.assign(array)
+
+    def _shared_variables(self) -> list[tf.Variable]:
+        return [
+            *self._variables,
+            *(variable for update in self._updates for variable in update.optimizer.state),
+        ]
+
     def peak_device_bytes(self) -> int | None:
         return int(tf.config.experimental.get_memory_info("GPU:0")["peak"]) if self._setup.gpu else None
 

@@ -7,11 +7,16 @@ from mpibench.backends.torch.cuda_stopwatch import CudaStopwatch as gpu_stopwatc
 from mpibench.backends.torch.trainer import TorchTrainer as make_trainer
 from mpibench.errors import BadInput
 
-__all__ = ["configure", "gpu_stopwatch", "has_cuda", "make_trainer", "thread_count", "versions"]
+__all__ = ["configure", "cuda_build", "gpu_stopwatch", "has_cuda", "make_trainer", "thread_count", "versions"]
 
 
 def has_cuda() -> bool:
     return torch.cuda.is_available()
+
+
+def cuda_build() -> tuple[str, list[str]] | None:
+    # Not get_arch_list(), which is empty just when the GPU cannot be used.
+    return (torch.version.cuda, (torch._C._cuda_getArchFlags() or "").split()) if torch.version.cuda else None
 
 
 def thread_count() -> int:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from mpibench.rank.stopwatch import SECONDS, Stopwatch
+from mpibench.watchdog import pulse
 
 _RESTART = -1
 
@@ -27,6 +28,7 @@ class CudaStopwatch(Stopwatch):
 
     def lap(self, phase: int) -> None:
         self._pending.append((phase, self._clock(), None))
+        pulse.advance()
 
     def end_step(self, loss: Any) -> None:
         # The copy is queued before the event, so the loss has reached the host once the event has passed.

@@ -23,6 +23,7 @@ from mpibench.workload.tasks import Batch
 from mpibench.workload.tree import Node, Shape
 
 _LOW_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_SCALER_KEYS = ("scale", "_growth_tracker")
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,29 @@ class TorchTrainer:
     def weights(self) -> list[np.ndarray]:
         return [parameter.detach().float().cpu().numpy() for parameter in trainable(self.networks)]
 
+    def shared_state(self) -> list[np.ndarray]:
+        scales = [[each.scaler.state_dict().get(key, 0) for key in _SCALER_KEYS] for each in self._updates]
+        return [np.array(scales, float), *map(_as_bytes, self._shared_tensors())]
+
+    def own_state(self) -> list[np.ndarray]:
+        on_gpu = [torch.cuda.get_rng_state()] if self._setup.gpu else []
+        return list(map(_as_bytes, [*self.networks.buffers(), torch.get_rng_state(), *on_gpu]))
+
+    def restore(self, shared: list[np.ndarray], own: list[np.ndarray]) -> None:
+        for update, (scale, good_steps) in zip(self._updates, shared[0].tolist(), strict=True):
+            state = dict(zip(_SCALER_KEYS, (scale, int(good_steps)), strict=True))
+            update.scaler.load_state_dict(update.scaler.state_dict() | state)
+        buffers = list(self.networks.buffers())
+        for tensor, array in zip([*self._shared_tensors(), *buffers], [*shared[1:], *own], strict=False):
+            tensor.detach().copy_(torch.from_numpy(array).view(tensor.dtype).view(tensor.shape))
+        for seed, array in zip(
+            (torch.set_rng_state, torch.cuda.set_rng_state), own[len(buffers) :], strict=False
+        ):
+            seed(torch.from_numpy(array))
+
+    def _shared_tensors(self) -> list[Tensor]:
+        return [*self.networks.parameters(), *(t for update in self._updates for t in update.optimizer.state)]
+
     def peak_device_bytes(self) -> int | None:
         return torch.cuda.max_memory_allocated() if self._setup.gpu else None
 
@@ -138,6 +162,11 @@ class TorchTrainer:
         if shape := getattr(self._setup.workload.task, "shape", None):
             tensors[0] = network_input(tensors[0], shape, self._layout)
         return tensors
+
+
+def _as_bytes(tensor: Tensor) -> np.ndarray:
+    """NumPy has no bfloat16."""
+    return tensor.detach().to("cpu", copy=True).reshape(-1).view(torch.uint8).numpy()
 
 
 def _check_output(shape: Shape, network: nn.Module, inputs: object, output: object) -> None:

@@ -15,6 +15,7 @@ from mpibench.data.samples import Dataset, SparseRows, hold_out_a_tenth
 from mpibench.errors import BadInput
 from mpibench.workload.tasks import Task
 
+LIMIT_BYTES = 2**31
 _SUFFIXES = (".mtx", ".mtx.gz", ".npz")
 _LABELS = "Labels are +1 for active and -1 for inactive, once each; unmeasured ones are left out."
 
@@ -61,16 +62,25 @@ def _matrix(path: Path) -> Any:
     with reading(path):
         if path.suffix.lower() == ".npz":
             return scipy.sparse.coo_array(scipy.sparse.load_npz(path))
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(
-            path, "rt", encoding="utf-8-sig", errors="replace"
-        ) as file:
-            text = file.read().strip() + "\n"
+        text = _text(path)
         # SciPy reads 0,5 as 0.
         if comma := re.search(r"^[^%\n,]*,.*", text, re.MULTILINE):
             raise BadInput(
                 f"{path} has a comma in '{comma[0][:40]}'. Use decimal points, and spaces between."
             )
         return scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(text.encode())))
+
+
+def _text(path: Path) -> str:
+    packed = path.suffix.lower() == ".gz"
+    if path.stat().st_size <= LIMIT_BYTES:
+        with (gzip.open if packed else open)(path, "rb") as file:
+            if len(content := file.read(LIMIT_BYTES + 1)) <= LIMIT_BYTES:
+                return (
+                    content.decode("utf-8-sig", "replace").replace("\r\n", "\n").replace("\r", "\n").strip()
+                    + "\n"
+                )
+    raise BadInput(f"{path} holds more text than the limit of {LIMIT_BYTES / 2**30:g} GiB. Save it as .npz.")
 
 
 def _split_rows(folding: Path, rows: int) -> tuple[np.ndarray, np.ndarray]:

@@ -39,7 +39,7 @@ class GrpcExchange(Exchange):
         GrpcExchange._strategy = tf.distribute.MultiWorkerMirroredStrategy(
             resolver, tf.distribute.experimental.CommunicationOptions(implementation=ring)
         )
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the strategy takes it over, and would ignore scancel
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))  # the strategy takes it over
 
     def reduce(self, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
         def on_replica() -> list[tf.Tensor]:

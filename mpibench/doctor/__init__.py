@@ -1,0 +1,1 @@
+"""`mpibench doctor`: what would stop a run or spoil its numbers, and the command that fixes each."""

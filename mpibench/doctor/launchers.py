@@ -1,0 +1,53 @@
+"""Whether this machine's mpiexec and Slurm can start the MPI that mpi4py loads."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+from mpibench.doctor.finding import Finding
+from mpibench.launching import slurm_plugin_for
+from mpibench.programs import find_program, run_launcher
+from mpibench.slurm import ask_slurm
+
+_TWO_RANKS = "from mpi4py import MPI; c = MPI.COMM_WORLD; print(f'sum={c.allreduce(c.rank + 1)};')"
+_SECONDS = 30
+
+
+def check_mpiexec(library: str) -> Finding:
+    if not (launcher := find_program("mpiexec", "mpirun")):
+        return Finding(
+            "mpiexec", "warning", "there is none, so only srun can start ranks", "module load openmpi"
+        )
+    _, output = run_launcher([launcher, "-n", "2", sys.executable, "-c", _TWO_RANKS], _SECONDS)
+    if output.count("sum=3;") == 2:
+        return Finding("mpiexec", "ok", f"{launcher} starts two ranks that add up correctly")
+    if "sum=1;" in output:
+        detail = f"{launcher} belongs to another MPI than {library}: each of its ranks is a world of one"
+        return Finding("mpiexec", "failed", detail, 'export PATH="/that/mpi/bin:$PATH"')
+    cause = next(
+        (line.strip() for line in output.splitlines() if re.search(r"\w", line)), "it printed nothing"
+    )
+    detail = f"{launcher} could not start two ranks here, as a login node may forbid: {cause}"
+    return Finding("mpiexec", "warning", detail, "srun -n 2 mpibench doctor")
+
+
+def check_slurm(library: str) -> Finding | None:
+    if not ((configuration := ask_slurm("scontrol", "show", "config")) and shutil.which("srun")):
+        return None
+    listed = subprocess.run(["srun", "--mpi=list"], capture_output=True, text=True, errors="replace")
+    default = re.search(r"^MpiDefault\s*=\s*(\w+)", configuration, re.MULTILINE)
+    chosen = os.environ.get("SLURM_MPI_TYPE") or (default[1] if default else "none")
+    return judge_plugins(library, listed.stdout + listed.stderr, chosen)
+
+
+def judge_plugins(library: str, listed: str, default: str) -> Finding:
+    needed = slurm_plugin_for(library)
+    if default.startswith(needed):
+        return Finding("slurm", "ok", f"srun's default plug-in, {default}, suits {library}")
+    if needed in listed:
+        detail = f"srun's default plug-in is {default}, but {library} needs {needed}"
+        return Finding("slurm", "failed", detail, f"export SLURM_MPI_TYPE={needed}")
+    detail = f"{library} needs the plug-in {needed}, which this Slurm lacks, so start ranks with mpirun"
+    return Finding("slurm", "failed", detail, "salloc -n 8 mpirun python -m mpibench.train")

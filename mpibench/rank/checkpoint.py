@@ -1,0 +1,115 @@
+"""Saves all that a run needs in order to go on, so that the same command resumes it."""
+
+import hashlib
+import json
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from mpibench.backends import Trainer
+from mpibench.errors import BadInput, MpibenchError
+from mpibench.rank.loop import Evaluation
+from mpibench.rank.world import World
+from mpibench.results.destination import check_folder, lock, replace_whole
+from mpibench.settings import SAFEGUARDS, Settings
+from mpibench.workload.model_file import ModelFile
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class History:
+    """What earlier launches of a run have done."""
+
+    result: str | None
+    started: str
+    process_seconds: float
+    warmup: list[tuple[int, int]]  # each stretch's first step, and the one after its last
+    evaluations: list[Evaluation]
+
+
+class Checkpoint:
+    """One file, named after the request. Only rank 0 touches it, so nodes need no shared file system."""
+
+    def __init__(self, settings: Settings, model: ModelFile, world: World) -> None:
+        """Not collective; `history` is known to rank 0 alone until `restore`."""
+        asked = {name: v for name, v in msgspec.structs.asdict(settings).items() if name not in SAFEGUARDS}
+        asked["output"] = str(Path(settings.output).expanduser().absolute())
+        changed = {name: value for name, value in asked.items() if value != getattr(Settings(), name)}
+        digest = hashlib.sha256(json.dumps([changed, world.size, model.digest], sort_keys=True).encode())
+        folder = Path(settings.checkpoint or "").expanduser().absolute()
+        self.path, self._world = folder / f"n{world.size}-{digest.hexdigest()[:12]}.checkpoint", world
+        self.history: History | None = None
+        if world.rank == 0:
+            check_folder(folder, "--checkpoint")
+            self._lock = lock(self.path.with_suffix(".lock"))
+            if not self._lock:
+                raise BadInput(
+                    f"the same run is already using {self.path}. Give this one another --seed or --output."
+                )
+            if self.path.exists():
+                about = json.loads(self._read("about")[0].tobytes())
+                if about["version"] > _VERSION:
+                    raise BadInput(
+                        f"{self.path} is from a newer mpibench. Upgrade, or delete it to start again."
+                    )
+                self.history = msgspec.convert(about, History)
+
+    def save(self, trainer: Trainer, history: History) -> None:
+        """Collective; but only rank 0 can fail, and only after the collectives."""
+        own = self._world.comm.gather((_joined(trainer.own_state()), trainer.stopwatch.table()))
+        if self._world.rank:
+            return
+        about = json.dumps(msgspec.to_builtins(history) | {"version": _VERSION}).encode()
+        states, tables = map(np.stack, zip(*own, strict=True))
+        arrays: dict[str, Any] = {"about": np.frombuffer(about, np.uint8), "own": states, "tables": tables}
+        try:
+            replace_whole(self.path, lambda file: np.savez(file, *trainer.shared_state(), **arrays))
+        except OSError as error:
+            raise MpibenchError(
+                f"could not save the checkpoint in {self.path.parent}: {error.strerror}."
+            ) from None
+
+    def restore(self, trainer: Trainer) -> History | None:
+        """Collective."""
+        comm = self._world.comm
+        if not (history := comm.bcast(self.history)):
+            return None
+        shared, own, rows = trainer.shared_state(), trainer.own_state(), None
+        with self._world.together():
+            if self._world.rank == 0:
+                states, tables, *stored = self._read(
+                    "own", "tables", *(f"arr_{n}" for n in range(len(shared)))
+                )
+                if [a.nbytes for a in (*stored, states[0])] != [a.nbytes for a in (*shared, _joined(own))]:
+                    raise BadInput(f"{self.path} does not fit this network. Delete it to start again.")
+                shared, rows = stored, list(zip(states, tables, strict=True))
+        for array in shared:
+            comm.Bcast(array.reshape(-1).view(np.uint8))
+        state, table = comm.scatter(rows)
+        parts = np.split(state, np.cumsum([array.nbytes for array in own]))
+        trainer.restore(
+            shared, [part.copy().view(a.dtype).reshape(a.shape) for a, part in zip(own, parts, strict=False)]
+        )
+        trainer.stopwatch.resume(table)
+        return history
+
+    def remove(self) -> None:
+        for path in (self.path, self.path.with_suffix(".lock")) if self._world.rank == 0 else ():
+            path.unlink(missing_ok=True)
+
+    def _read(self, *names: str) -> list[Any]:
+        try:
+            with np.load(self.path) as file:
+                return [file[name] for name in names]
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            raise BadInput(f"cannot resume from {self.path} ({error}). Delete it to start again.") from None
+
+
+def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return np.frombuffer(b"".join(array.tobytes() for array in arrays), np.uint8)

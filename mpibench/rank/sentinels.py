@@ -1,0 +1,36 @@
+"""Introduces the ranks' sentinels to each other."""
+
+import sys
+from contextlib import suppress
+
+from mpibench.errors import BadInput
+from mpibench.hardware.network import choose_interfaces, local_interfaces
+from mpibench.rank.world import World
+from mpibench.watchdog.watch import Watch
+
+_OTHER_NODE_WAITS_SECONDS = 2.5
+
+
+def link_sentinels(watch: Watch, world: World) -> None:
+    """Collective."""
+    if watch.linked or world.size == 1:
+        return
+    watch.linked = True
+    everywhere = world.comm.gather(local_interfaces() if world.node.rank == 0 else None)
+    nodes = {rank: interfaces for rank, interfaces in enumerate(everywhere or ()) if interfaces is not None}
+    invitation = None
+    with suppress(BadInput):
+        invitation = nodes and watch.lead(choose_interfaces(list(nodes.values()), None)[0].address)
+    # If rank 0 is lost, rank 1 says so, or failing that the first rank of another node.
+    invitation, deputies = world.comm.bcast(
+        (invitation, dict.fromkeys(list(nodes)[1:2], _OTHER_NODE_WAITS_SECONDS))
+    )
+    joined = world.rank == 0 or bool(
+        invitation and watch.follow(invitation, (deputies | {1: 0}).get(world.rank))
+    )
+    if not world.comm.allreduce(joined, min) and world.rank == 0:
+        print(
+            "mpibench: warning: not all ranks can reach rank 0 over TCP. A hang will still end the job, "
+            "but the message may name a rank that was only waiting.",
+            file=sys.stderr,
+        )

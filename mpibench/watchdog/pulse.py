@@ -1,0 +1,46 @@
+"""Counters in memory that a rank shares with its sentinel, so that showing progress costs no system call."""
+
+import mmap
+import os
+import tempfile
+from functools import cache
+
+POSITION, BEATS, STEPS = range(3)
+_BYTES = 3 * 8
+
+
+def map_counters(descriptor: int) -> memoryview:
+    return memoryview(mmap.mmap(descriptor, _BYTES)).cast("q")
+
+
+@cache
+def own_file() -> int:
+    descriptor = memory_file()
+    os.ftruncate(descriptor, _BYTES)
+    return descriptor
+
+
+def memory_file() -> int:
+    """Not os.memfd_create, which Conda's Python lacks."""
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:
+        return os.dup(file.fileno())
+
+
+@cache
+def _own() -> memoryview:
+    return map_counters(own_file())
+
+
+def advance() -> None:
+    """At a point that all ranks pass equally often, so that the least count marks the one that is behind."""
+    _own()[POSITION] += 1
+
+
+def beat() -> None:
+    """Within work that ranks have unequal amounts of."""
+    _own()[BEATS] += 1
+
+
+def step_done(steps: int) -> None:
+    advance()
+    _own()[STEPS] = steps

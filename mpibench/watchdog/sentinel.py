@@ -1,0 +1,146 @@
+"""The process that watches one rank."""
+
+import asyncio
+import math
+import os
+import shutil
+import signal
+import socket
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any
+
+from mpibench.watchdog.channel import LONGEST_BYTES, Channel, Message
+from mpibench.watchdog.ending import Ending, announce, cancel_step, mark_failed
+from mpibench.watchdog.roles import Alone, Follower, Leader
+from mpibench.watchdog.ward import Ward
+
+_LOOK_SECONDS = 0.5
+_CONNECT_SECONDS = 10
+# When a rank dies, its neighbours' libraries raise errors of their own. The death must be heard first.
+_EXCEPTION_WAITS_SECONDS = 0.3
+_INTERRUPTED = 3
+
+
+class Sentinel:
+    def __init__(self, ward: Ward, size: int, under_srun: bool, line: Channel) -> None:
+        self._ward, self._size, self._under_srun, self._line = ward, size, under_srun, line
+        self._role = Alone(ward, size, self._decide)
+        self._told: Message = {"timeout": math.inf}  # the latest of all that the rank has said
+        self._folders: list[str] = []
+        self._signalled = self._last_interrupt = math.nan
+        self._outcome: asyncio.Future[Ending | None] = asyncio.Future()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def run(self, signals: int) -> None:
+        asyncio.get_running_loop().add_reader(signals, self._on_signal, signals)
+        self._start(self._listen())
+        self._start(self._look())
+        if ending := await self._outcome:
+            await self._end(ending)
+        else:
+            self._role.tell(finished=True)
+        for folder in self._folders:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(asyncio.create_task(work))
+
+    def _decide(self, ending: Ending | None) -> None:
+        if not self._outcome.done():
+            self._outcome.set_result(ending)
+
+    async def _listen(self) -> None:
+        async for message in self._line:
+            self._told |= message
+            self._ward.stage, self._ward.reading = self._told.get("stage"), bool(self._told.get("reading"))
+            if "remove" in message:
+                self._folders.append(message["remove"])
+            elif "lead" in message or "follow" in message:
+                self._line.send(answer=await self._link(message))
+            elif "failure" in message:
+                await asyncio.sleep(_EXCEPTION_WAITS_SECONDS)
+                await self._role.report(Ending(message["failure"], message["exit_code"], message["detail"]))
+        await self._on_exit()
+
+    async def _link(self, message: Message) -> Any:
+        with suppress(OSError):  # which a time-out is too
+            if "lead" in message:
+                leader = Leader(self._ward, self._size, self._decide)
+                invitation, self._role = await leader.listen(message["lead"]), leader
+                return invitation
+            follower = Follower(self._ward, self._size, self._decide)
+            if await asyncio.wait_for(
+                follower.join(message["follow"], message["wait_seconds"]), _CONNECT_SECONDS
+            ):
+                self._role = follower
+                return True
+        return None
+
+    async def _look(self) -> None:
+        while self._ward.alive:  # a process that the rank forked may keep its socket open
+            self._ward.look()
+            if self._ward.idle_seconds >= self._told["timeout"]:
+                await self._role.check(self._told["timeout"])
+            await asyncio.sleep(_LOOK_SECONDS)
+        await asyncio.sleep(_LOOK_SECONDS)
+        await self._on_exit()
+
+    async def _on_exit(self) -> None:
+        if self._told.get("finished"):
+            self._decide(None)
+        elif not self._outcome.done():
+            cause, from_outside = self._ward.cause_of_death()
+            # After a signal, a kill is the launcher's, which says so itself.
+            expected = from_outside and time.monotonic() - self._signalled < 120
+            await self._role.report(Ending("" if expected else f"{self._ward.name} {cause}."))
+
+    def _on_signal(self, signals: int) -> None:
+        if not (numbers := os.read(signals, 64)):
+            asyncio.get_running_loop().remove_reader(signals)
+            return
+        self._signalled, insists = time.monotonic(), False
+        if signal.SIGINT in numbers:  # Slurm sends TERM twice of its own accord
+            insists, self._last_interrupt = self._signalled - self._last_interrupt > 1, self._signalled
+        if insists or not self._told.get("saves"):
+            message = (
+                "interrupted again, so without saving." if insists else "interrupted. Nothing was saved."
+            )
+            speaks = self._ward.rank == 0 or isinstance(self._role, Follower)
+            self._start(self._report_after(0 if speaks else 1, Ending(message * speaks, _INTERRUPTED)))
+
+    async def _report_after(self, seconds: float, ending: Ending) -> None:
+        await asyncio.sleep(seconds)
+        await self._role.report(ending)
+
+    async def _end(self, ending: Ending) -> None:
+        if isinstance(self._role, Leader):
+            self._role.tell(decided=ending.exit_code)
+        result = self._told.get("result")
+        kept = f"\n  The steps up to the last snapshot are in {result}" if result and ending.message else ""
+        announce(ending._replace(message=ending.message + kept))
+        if kept and ending.exit_code != _INTERRUPTED:
+            await mark_failed(str(result), ending.message)
+        if ending.out_of_reach and self._under_srun and ending.exit_code != _INTERRUPTED:
+            await cancel_step()
+        if isinstance(self._role, Leader):
+            self._role.dismiss()
+        self._line.send(exit_code=ending.exit_code)
+        self._ward.send(signal.SIGCONT)
+        for _ in range(40):
+            if self._ward.alive:
+                await asyncio.sleep(0.05)
+        self._ward.send(signal.SIGKILL)
+
+
+def main(rank: str, size: str, launcher: str, pid: str, dump_signal: str, *descriptors: str) -> None:
+    line, signals, counters, stacks = map(int, descriptors)
+    ward = Ward(int(rank), int(pid), int(dump_signal), counters, stacks)
+
+    async def serve() -> None:
+        streams = await asyncio.open_connection(sock=socket.socket(fileno=line), limit=LONGEST_BYTES)
+        await Sentinel(ward, int(size), launcher == "srun", Channel(*streams)).run(signals)
+        os._exit(0)  # without cancelling the tasks that still wait
+
+    asyncio.run(serve())

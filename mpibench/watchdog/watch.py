@@ -1,0 +1,129 @@
+"""A rank's side of the watchdog: it starts the sentinel, says what it is doing, and leaves when told to."""
+
+import atexit
+import faulthandler
+import json
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from mpibench.launching import Launch
+from mpibench.watchdog import pulse
+from mpibench.watchdog.processes import module_command
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+DUMP_SIGNAL = signal.SIGRTMIN + 7
+_ANSWER_SECONDS = 20
+
+
+class Watch:
+    def __init__(self, launch: Launch) -> None:
+        self.interrupted = False
+        self.linked = False
+        self.result: Path | None = None
+        self.before_leaving: list[Callable[[], None]] = []
+        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._line, theirs = socket.socketpair()
+        signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        stacks = pulse.memory_file()
+        shared = theirs.fileno(), signals, pulse.own_file(), stacks
+        about = launch.rank, launch.size, launch.launcher, os.getpid(), int(DUMP_SIGNAL)
+        # Launchers signal a rank's whole process group. The sentinel inherits this mask, and keeps it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, signal.SIGHUP, signal.SIGUSR2])
+        self._sentinel = subprocess.Popen(
+            module_command("mpibench.watchdog.sentinel", *about, *shared, site_packages=False),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=shared,
+        )
+        theirs.close()
+        os.close(signals)
+        faulthandler.enable(stacks)
+        faulthandler.register(DUMP_SIGNAL, stacks)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)  # which also works inside a collective
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        threading.Thread(target=self._listen, name="mpibench-watch", daemon=True).start()
+
+    def begin(self, timeout: float) -> None:
+        self.result = None
+        self._send(timeout=timeout, result=None, finished=False)
+        self.stage("starting")
+
+    def stage(self, name: str, *, reading: bool = False, saves: bool = False) -> None:
+        """While `reading`, bytes read count as progress. Where it `saves`, it answers signals itself."""
+        pulse.advance()
+        self._send(stage=name, reading=reading, saves=saves)
+
+    def keep(self, result: Path) -> None:
+        """The snapshot to mark if the job fails."""
+        self.result = result
+        self._send(result=str(result))
+
+    def remove_at_exit(self, folder: Path) -> None:
+        self._send(remove=str(folder))
+
+    def lead(self, address: str) -> Any:
+        """Makes this sentinel the one that others report to. Returns what they need for `follow`, or None."""
+        return self._ask(lead=address)
+
+    def follow(self, invitation: Any, wait_seconds: float | None) -> bool:
+        """If the leader is lost, this sentinel says so after that wait, and with None leaves it to others."""
+        return bool(self._ask(follow=invitation, wait_seconds=wait_seconds))
+
+    def fail(self, message: str, detail: str, exit_code: int) -> None:
+        """Has every rank ended. Returns only if the sentinel is gone."""
+        self._ask(failure=message, detail=detail, exit_code=exit_code)
+
+    def rest(self) -> None:
+        """The job is over, but ending MPI may still hang."""
+        self._send(stage=None, finished=True)
+        atexit.unregister(self._exiting)
+        atexit.register(self._exiting)  # last in, so before any library's own
+
+    def _exiting(self) -> None:
+        self.stage("exiting", saves=True)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self.interrupted = True
+
+    def _send(self, **message: Any) -> None:
+        with suppress(OSError):
+            self._line.sendall(json.dumps(message).encode() + b"\n")
+
+    def _ask(self, **message: Any) -> Any:
+        self._send(**message)
+        with suppress(queue.Empty):
+            return self._answers.get(timeout=_ANSWER_SECONDS if self._sentinel.poll() is None else 0)
+        return None
+
+    def _listen(self) -> None:
+        with suppress(OSError):
+            for line in self._line.makefile("rb"):
+                if "exit_code" in (message := json.loads(line)):
+                    self._leave(message["exit_code"])
+                self._answers.put(message["answer"])
+        self._answers.put(None)
+
+    def _leave(self, exit_code: int) -> None:
+        try:
+            for tidy in (*self.before_leaving, sys.stdout.flush):
+                tidy()
+        finally:
+            os._exit(exit_code)  # an orderly exit would wait for the other ranks
+
+
+@cache
+def start_watch(launch: Launch) -> Watch:
+    """One for each process."""
+    return Watch(launch)

@@ -1,0 +1,100 @@
+import json
+import sys
+
+import pytest
+
+from mpibench.doctor.builds import judge_gpu, judge_horovod, loaded_mpi_libraries
+from mpibench.doctor.launchers import judge_plugins
+from tests.support.needs import need_modules
+
+CUDA_13 = "13.0", ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
+
+
+def checks(done):
+    return {row["check"]: row for row in json.loads(done.out)["checks"]}
+
+
+def test_a_sound_installation_passes_alone_and_leaves_nothing_behind(slurm):
+    need_modules("torch", "horovod")
+    found = checks(slurm.mpibench("doctor --json").ok())
+    assert set(found) == {
+        "mpi",
+        "mpiexec",
+        "slurm",
+        "binding",
+        "framework",
+        "horovod",
+        "gpu",
+        "data",
+        "output",
+        "allreduce",
+    }
+    assert {row["status"] for row in found.values()} == {"ok"}
+    assert not list(slurm.folder.iterdir())
+
+
+def test_under_srun_every_fault_is_found_in_one_go_and_comes_with_its_fix(slurm):
+    need_modules("torch", "horovod")
+    flags = "--json --model alexnet-r --dataset cifar10 --data-dir . --output /proc/results --threads 64"
+    done = slurm.run("srun -N 2 -n 2 mpibench doctor", flags)
+    found = checks(done)
+    assert "2 checks failed: data, output" in done.refusal(code=1)
+    assert found["data"]["fix"] == "mpibench data fetch cifar10 --data-dir ."
+    assert found["binding"]["status"] == "warning"
+    assert found["allreduce"]["detail"].startswith("horovod on CPUs gives the right sums")
+    assert all(row["fix"] for row in found.values() if row["status"] != "ok")
+
+
+def test_the_wrong_plug_in_fails_under_srun_and_is_foreseen_alone(slurm):
+    done = slurm.run("srun -n 2 --mpi=none mpibench doctor --json")
+    assert checks(done)["mpi"]["fix"] == "srun --mpi=pmix mpibench doctor"
+    assert "1 check failed: mpi" in done.refusal(code=1)
+    assert judge_plugins("Open MPI v4.1.4", "none\npmi2\npmix", "none").fix == "export SLURM_MPI_TYPE=pmix"
+    assert "mpirun" in judge_plugins("Open MPI v4.1.4", "none\npmi2", "pmi2").fix
+    assert judge_plugins("MPICH Version: 4.2", "none\npmi2", "pmi2").status == "ok"
+
+
+def test_an_mpiexec_of_another_mpi_a_gpu_that_cannot_be_used_and_wrong_sums_are_found(shell, k80_driver):
+    need_modules("torch")
+    foreign = shell.folder / "mpiexec"
+    foreign.write_text('#!/bin/sh\nshift 2\n"$@"\n"$@"\n')
+    foreign.chmod(0o755)
+    faults = (
+        f"launchers.find_program = lambda *_: '{foreign}'; carrier.HostCarrier.values = lambda _, b: b + 1"
+    )
+    imports = "import sys, mpibench.cli, mpibench.rank.world as w; w.import_mpi()"
+    imports += "; from mpibench.doctor import launchers; from mpibench.comm import carrier"
+    program = f"{imports}; {faults}; sys.exit(mpibench.cli.main(['doctor', '--json']))"
+    found = checks(shell.run([sys.executable, "-c", program], env=k80_driver | {"CUDA_VISIBLE_DEVICES": "0"}))
+    assert [found[name]["status"] for name in ("mpiexec", "gpu", "allreduce")] == ["failed"] * 3
+    assert "Tesla K80 (compute capability 3.7)" in found["gpu"]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("built", "driver", "capability", "words"),
+    [
+        (CUDA_13, (13, 0), (9, 0), None),
+        (CUDA_13, (13, 1), (8, 9), None),  # runs sm_86's binaries
+        (("12.6", ["sm_80", "compute_80"]), (12, 2), (9, 0), None),  # compiles the PTX
+        (CUDA_13, (13, 0), (7, 0), "no kernels"),
+        (("12.1", ["sm_80", "sm_90"]), (12, 8), (10, 0), "no kernels"),
+        (CUDA_13, (12, 4), (8, 0), "the driver supports only 12.4"),
+        (None, (12, 4), (8, 0), "is a CPU build"),
+    ],
+)
+def test_a_gpu_is_checked_against_the_frameworks_build(built, driver, capability, words):
+    finding = judge_gpu("torch", built, driver, "GPU", capability)
+    assert finding.status == ("failed" if words else "ok")
+    assert (words or "") in finding.detail
+    assert bool(finding.fix) == bool(words)
+
+
+def test_horovod_is_checked_against_every_installed_framework_and_mpi():
+    installed = {"torch": "2.14.1", "tensorflow": "2.22.0"}
+    assert judge_horovod({"torch": "2.14.1+cpu", "tensorflow": "2.22.0"}, installed).status == "ok"
+    assert judge_horovod({"torch": "2.14.1"}, installed)[1:3] == ("warning", "it is not built for tensorflow")
+    stale = judge_horovod({"torch": "2.14.1", "tensorflow": "2.21.0"}, installed)
+    assert (stale.status, stale.fix) == ("failed", "mpibench install-horovod")
+    paths = ["/a/libmpi.so.40.30", "/a/libmpi.so.40.30", "/a/libmpi_cxx.so.40", "/b/libmpi.so.12"]
+    maps = "".join(f"7f00-7f10 r-xp 0 08:01 7 {path}\n" for path in paths)
+    assert loaded_mpi_libraries(maps) == ["/a/libmpi.so.40.30", "/b/libmpi.so.12"]

@@ -1,0 +1,66 @@
+import sys
+
+import numpy as np
+import pytest
+
+from mpibench.results.hdf5 import read_run
+from tests.support.needs import need_modules
+from tests.support.shell import TRAIN, mpirun
+
+# Batch norm, dropout, Adam's moments, a schedule and the order of samples must all go on as they would have.
+MODEL = """
+from mpibench.workload import Classification, Recipe, Workload
+from mpibench.workload.layers import Activation, BatchNorm, Dense, Dropout, Sequence
+
+def workload():
+    network = Sequence(Dense(16), BatchNorm(), Activation("relu"), Dropout(0.3), Dense(4))
+    recipe = Recipe(optimizer="adam", lr_schedule="cosine", batch_size=4)
+    return Workload(Classification((6,), 4), network, recipe)
+"""
+SIGNALLED = """
+import os, signal, sys
+from mpibench import train
+from mpibench.watchdog import pulse
+name, step, step_done = sys.argv.pop(1), int(sys.argv.pop(1)), pulse.step_done
+pulse.step_done = lambda n: os.kill(os.getpid(), getattr(signal, name)) if n == step else step_done(n)
+sys.exit(train.main(sys.argv[1:]))
+"""
+FLAGS = "--model net.py --epochs 4 --epoch-size 80 --warmup-steps 2"
+
+
+@pytest.fixture(autouse=True)
+def _model(shell):
+    (shell.folder / "net.py").write_text(MODEL)
+
+
+def signalled(shell, name, step, *flags, ranks=2):
+    return shell.run(mpirun(ranks), [sys.executable, "-c", SIGNALLED, name, step], FLAGS, *flags)
+
+
+@pytest.mark.parametrize(("framework", "output"), [("torch", "out/run.h5"), ("tensorflow", "out")])
+def test_a_requeued_run_resumes_to_the_same_loss_curve_in_the_same_file(shell, framework, output):
+    unbroken = shell.train(FLAGS, f"--framework {framework}", ranks=2)
+    flags = f"--framework {framework} --checkpoint state --snapshot-seconds 0.001 --output {output}"
+    assert "The same command resumes it" in signalled(shell, "SIGTERM", 13, flags).refusal(code=3)
+    if framework == "torch":
+        assert "resuming after 14 steps" in signalled(shell, "SIGKILL", 27, flags).out
+    shell.attempt(FLAGS, flags, ranks=2).ok()
+
+    (resumed,) = map(read_run, (shell.folder / "out").glob("*.h5"))
+    np.testing.assert_array_equal(resumed.steps.loss, unbroken.steps.loss)
+    np.testing.assert_array_equal(resumed.steps.learning_rate, unbroken.steps.learning_rate)
+    np.testing.assert_array_equal(resumed.epochs.metric, unbroken.epochs.metric)
+    assert list(resumed.ranks.weights_checksum) == list(unbroken.ranks.weights_checksum)
+    assert resumed.valid
+    assert "resumed" in resumed.flags
+    assert list(np.flatnonzero(resumed.steps.warmup)[:4]) == [0, 1, 14, 15]
+    assert not list((shell.folder / "state").iterdir())
+
+
+def test_another_request_starts_anew_and_a_damaged_checkpoint_is_named(shell):
+    need_modules("torch")
+    signalled(shell, "SIGUSR1", 5, "--checkpoint state", ranks=None).refusal(code=3)
+    (path,) = (shell.folder / "state").glob("*.checkpoint")
+    assert "starting anew" in shell.run(TRAIN, FLAGS, "--checkpoint state --seed 1").ok().out
+    path.write_bytes(path.read_bytes()[:-100])
+    assert f"cannot resume from {path}" in shell.run(TRAIN, FLAGS, "--checkpoint state").refusal()

@@ -1,0 +1,60 @@
+"""Plants a fault in one rank from inside its model file, and looks for what a job leaves behind."""
+
+import ctypes
+import os
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+MODELS = {name: Path(__file__).with_name(f"faulty_{name}_model.py") for name in ("torch", "tensorflow")}
+_STEP = 30
+_steps = 0
+
+
+def _fail():
+    raise RuntimeError("planted")
+
+
+def _stop_with_sentinel():
+    for pid in (*Path(f"/proc/self/task/{os.getpid()}/children").read_text().split(), os.getpid()):
+        os.kill(int(pid), signal.SIGSTOP)
+
+
+_FAULTS = {
+    "exception": _fail,
+    "memory": lambda: bytearray(2**60),
+    "crash": lambda: ctypes.string_at(0),
+    "exit": lambda: os._exit(0),
+    "sleep": lambda: time.sleep(600),
+    "freeze-all": _stop_with_sentinel,
+}
+
+
+def strike(moment):
+    """FAULT is a kind or a signal's name, a rank, and `step` or `import`."""
+    global _steps
+    _steps += moment == "step"
+    kind, rank, when = os.environ.get("FAULT", "none -1 never").split()
+    own = os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("SLURM_PROCID", "0")
+    if (own, moment) == (rank, when) and _steps == _STEP * (moment == "step"):
+        Path("struck").write_text(str(time.monotonic()))
+        _FAULTS.get(kind, lambda: os.kill(os.getpid(), getattr(signal, kind)))()
+    time.sleep(0.01)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return met
+
+
+def processes_in(folder):
+    """The commands of those that work in this folder, on any node."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if (process / "cwd").readlink() == folder:
+                found.append((process / "cmdline").read_text().replace("\0", " "))
+    return found
