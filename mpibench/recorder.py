@@ -16,13 +16,13 @@ from mpibench.backends.selection import load_backend
 from mpibench.errors import BadInput, MpibenchError, unknown
 from mpibench.hardware.gpus import visible_gpus
 from mpibench.launching import detect_launch
-from mpibench.rank import provenance
-from mpibench.rank.checks import checksum
-from mpibench.rank.loop import Evaluation
-from mpibench.rank.meters import Meters
-from mpibench.rank.record import gather_run, publish
-from mpibench.rank.stopwatch import COLUMNS, Stopwatch
-from mpibench.rank.wiring import node_topology, survey
+from mpibench.rank.placing.wiring import node_topology, survey
+from mpibench.rank.saving import provenance
+from mpibench.rank.saving.checks import checksum
+from mpibench.rank.saving.gathering import gather_run, publish
+from mpibench.rank.training.loop import Evaluation
+from mpibench.rank.training.meters import Meters
+from mpibench.rank.training.stopwatch import COLUMNS, Stopwatch
 from mpibench.rank.world import Shared, World, join_world
 from mpibench.results.destination import check_destination
 

@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 from benchmarks.interleaving import interleave, ratios, row, spread
 from benchmarks.report_speed import made_up
-from mpibench.rank.stopwatch import Stopwatch
+from mpibench.rank.training.stopwatch import Stopwatch
 from mpibench.results.destination import Destination
 from mpibench.results.hdf5 import encode
 

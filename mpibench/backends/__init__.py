@@ -14,7 +14,7 @@ import numpy as np
 from mpibench.errors import BadInput
 from mpibench.hardware.gpus import Gpu
 from mpibench.hardware.network import Interface
-from mpibench.rank.stopwatch import Stopwatch
+from mpibench.rank.training.stopwatch import Stopwatch
 from mpibench.rank.tuning import Tuning
 from mpibench.rank.world import World
 from mpibench.settings import Settings

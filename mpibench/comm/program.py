@@ -18,13 +18,13 @@ from mpibench.comm.request import Request
 from mpibench.comm.timing import time_collective
 from mpibench.errors import BadInput, MpibenchError
 from mpibench.progress import Progress
-from mpibench.rank import provenance
-from mpibench.rank.checks import network_flags
-from mpibench.rank.link import find_link
-from mpibench.rank.placement import choose_device, place
+from mpibench.rank.placing.link import find_link
+from mpibench.rank.placing.placement import choose_device, place
+from mpibench.rank.placing.wiring import survey
 from mpibench.rank.preparation import Preparation
+from mpibench.rank.saving import provenance
+from mpibench.rank.saving.checks import network_flags
 from mpibench.rank.tuning import tune_for_run
-from mpibench.rank.wiring import survey
 from mpibench.rank.world import World
 from mpibench.results.comm import CommRun, Pairs, Sizes
 from mpibench.results.destination import check_destination

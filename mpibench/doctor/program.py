@@ -18,10 +18,10 @@ from mpibench.doctor.finding import Finding, failure_of, show
 from mpibench.errors import BadInput, MpibenchError
 from mpibench.hardware.cores import format_cpu_list
 from mpibench.hardware.gpus import Gpu, compute_capability, driver_cuda_version
-from mpibench.rank.checks import network_flags
-from mpibench.rank.link import find_link
-from mpibench.rank.placement import Placement, choose_device, place
+from mpibench.rank.placing.link import find_link
+from mpibench.rank.placing.placement import Placement, choose_device, place
 from mpibench.rank.preparation import Preparation
+from mpibench.rank.saving.checks import network_flags
 from mpibench.rank.tuning import tune_for_run
 from mpibench.rank.world import Shared, World, mpi_library
 from mpibench.results.destination import check_folder

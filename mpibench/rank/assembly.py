@@ -16,18 +16,18 @@ from mpibench.data.catalogue import check_name, check_width
 from mpibench.data.feed import Feed
 from mpibench.data.order import Order
 from mpibench.errors import BadInput
-from mpibench.rank import provenance
-from mpibench.rank.checkpoint import Checkpoint, History
-from mpibench.rank.checks import version_flags
-from mpibench.rank.link import Link, find_link
-from mpibench.rank.node_data import load_on_node
-from mpibench.rank.page_cache import PageCache
-from mpibench.rank.placement import choose_device, place
-from mpibench.rank.plan import Plan, make_plan, resolve_recipe
+from mpibench.rank.loading.node_data import load_on_node
+from mpibench.rank.loading.page_cache import PageCache
+from mpibench.rank.loading.staging import stage
+from mpibench.rank.placing.link import Link, find_link
+from mpibench.rank.placing.placement import choose_device, place
+from mpibench.rank.placing.wiring import Wiring, survey
 from mpibench.rank.preparation import Preparation
-from mpibench.rank.staging import stage
+from mpibench.rank.saving import provenance
+from mpibench.rank.saving.checkpoint import Checkpoint, History
+from mpibench.rank.saving.checks import version_flags
+from mpibench.rank.training.plan import Plan, make_plan, resolve_recipe
 from mpibench.rank.tuning import tune_for_run
-from mpibench.rank.wiring import Wiring, survey
 from mpibench.rank.world import World
 from mpibench.results.destination import Destination, check_destination
 from mpibench.results.hdf5 import read_run

@@ -14,9 +14,9 @@ import numpy as np
 from mpibench.backends import Setup
 from mpibench.launching import detect_launch
 from mpibench.progress import Progress
-from mpibench.rank.loop import Evaluation
-from mpibench.rank.plan import Plan
-from mpibench.rank.stopwatch import Stopwatch
+from mpibench.rank.training.loop import Evaluation
+from mpibench.rank.training.plan import Plan
+from mpibench.rank.training.stopwatch import Stopwatch
 from mpibench.results.run import INVALIDATING, Run
 from mpibench.wording import count, number, quality
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from mpibench import errors
 from mpibench.launching import Launch, detect_launch
-from mpibench.rank.nccl_log import close_log
+from mpibench.rank.placing.nccl_log import close_log
 from mpibench.rank.world import Shared, join_world, started_world
 from mpibench.settings import Settings
 from mpibench.watchdog.watch import Watch, start_watch

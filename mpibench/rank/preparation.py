@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mpibench.hardware.gpus import Gpu, visible_gpus
 from mpibench.hardware.network import pin_interface
-from mpibench.rank.provenance import relevant_environment
+from mpibench.rank.saving.provenance import relevant_environment
 from mpibench.rank.tuning import Tuning, tune_early
 from mpibench.settings import Settings
 from mpibench.watchdog.watch import Watch

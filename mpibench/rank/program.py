@@ -12,13 +12,13 @@ from mpibench.backends import Trainer, exchange_class
 from mpibench.progress import Progress
 from mpibench.rank import console
 from mpibench.rank.assembly import Assembly, assemble
-from mpibench.rank.control import Control, IndependentControl, LooseControl, Request
-from mpibench.rank.loop import Loop, Observer, Pauses
-from mpibench.rank.meters import Meters
-from mpibench.rank.precision import Precision
 from mpibench.rank.preparation import Preparation
-from mpibench.rank.recording import Recording
-from mpibench.rank.wishes import SnapshotTimer, wishing
+from mpibench.rank.saving.recording import Recording
+from mpibench.rank.training.control import Control, IndependentControl, LooseControl, Request
+from mpibench.rank.training.loop import Loop, Observer, Pauses
+from mpibench.rank.training.meters import Meters
+from mpibench.rank.training.precision import Precision
+from mpibench.rank.training.wishes import SnapshotTimer, wishing
 from mpibench.rank.world import World
 from mpibench.settings import Settings
 from mpibench.watchdog import pulse

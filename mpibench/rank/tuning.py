@@ -8,7 +8,7 @@ from typing import Any
 
 from mpibench.hardware.network import has_rdma
 from mpibench.launching import spans_nodes
-from mpibench.rank.link import Link
+from mpibench.rank.placing.link import Link
 from mpibench.rank.world import World, mpi_library
 from mpibench.settings import Settings
 from mpibench.tuning.defaults import tuned_defaults

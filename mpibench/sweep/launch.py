@@ -57,7 +57,7 @@ class Launch:
         # `env` sets the variables inside the wrapper and on every node, whatever the launcher passes on.
         recorded = point.environment | {RECORD_VARIABLE: ",".join(sorted(point.environment))}
         variables = ["env", *(f"{k}={v}" for k, v in recorded.items())] if point.environment else []
-        module = ["mpibench.command" if point.command else "mpibench.train"]
+        module = ["mpibench.other_program" if point.command else "mpibench.train"]
         if comm := point.values.get("comm"):
             module = ["mpibench", "comm", *["--pairwise=auto"] * (comm == "pairs")]
         program = [target.python or sys.executable, "-m", *module]

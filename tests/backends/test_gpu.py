@@ -10,8 +10,8 @@ import pytest
 
 from mpibench.backends.selection import load_backend
 from mpibench.hardware.gpus import visible_gpus
-from mpibench.rank import nccl_log
-from mpibench.rank.stopwatch import COMPUTE, DATA, LOSS, SECONDS, SYNC
+from mpibench.rank.placing import nccl_log
+from mpibench.rank.training.stopwatch import COMPUTE, DATA, LOSS, SECONDS, SYNC
 from mpibench.settings import EXCHANGES
 from tests.support.needs import need_modules
 from tests.support.shell import mpirun

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from mpibench import api
-from mpibench.rank.checks import check_run
+from mpibench.rank.saving.checks import check_run
 from mpibench.results.hdf5 import read_run
 from tests.support.runs import planted, save, with_ranks
 from tests.support.shell import QUICK, mpirun
@@ -13,7 +13,8 @@ from tests.support.shell import QUICK, mpirun
 PLANTED = """
 import os, sys
 from mpibench import train
-from mpibench.rank import link, provenance
+from mpibench.rank.placing import link
+from mpibench.rank.saving import provenance
 link.has_rdma = lambda: True
 if os.environ["SLURM_PROCID"] == "1":
     provenance.__version__, provenance.processor_name = "0.0.1", lambda: "Another CPU"

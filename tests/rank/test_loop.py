@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import numpy as np
 
 from mpibench.rank.console import Silent
-from mpibench.rank.loop import Evaluation, Loop, Pauses
-from mpibench.rank.plan import Plan
-from mpibench.rank.stopwatch import COMPUTE, DATA, SECONDS, Stopwatch
+from mpibench.rank.training.loop import Evaluation, Loop, Pauses
+from mpibench.rank.training.plan import Plan
+from mpibench.rank.training.stopwatch import COMPUTE, DATA, SECONDS, Stopwatch
 from mpibench.workload import Recipe
 
 

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from mpibench.rank.meters import CpuMeter, busy_seconds
+from mpibench.rank.training.meters import CpuMeter, busy_seconds
 
 
 def test_busy_time_is_user_system_and_stolen_but_not_idle_or_interrupts():

@@ -11,7 +11,7 @@ from tests.support.shell import mpirun
 MEASURE = """
 import sys, psutil
 from mpi4py import MPI
-from mpibench.rank.node_data import load_on_node
+from mpibench.rank.loading.node_data import load_on_node
 from mpibench.rank.world import World
 from mpibench.settings import Settings
 from mpibench.workload import Classification

@@ -1,7 +1,7 @@
 import pytest
 
 from mpibench.errors import BadInput
-from mpibench.rank.plan import make_plan, resolve_recipe
+from mpibench.rank.training.plan import make_plan, resolve_recipe
 from mpibench.settings import Settings
 from mpibench.workload import Recipe
 

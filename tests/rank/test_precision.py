@@ -3,8 +3,8 @@ import pytest
 
 from mpibench.errors import BadInput
 from mpibench.flags import settings_from_flags
-from mpibench.rank.precision import Precision
-from mpibench.rank.stopwatch import Stopwatch
+from mpibench.rank.training.precision import Precision
+from mpibench.rank.training.stopwatch import Stopwatch
 
 
 def measured_until_precise(steps, error):

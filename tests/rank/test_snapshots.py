@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from mpibench.rank.wishes import SnapshotTimer
+from mpibench.rank.training.wishes import SnapshotTimer
 from mpibench.results.hdf5 import read_run
 from tests.support.faults import MODELS, processes_in, wait_until
 from tests.support.shell import QUICK, TRAIN, mpirun

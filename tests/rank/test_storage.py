@@ -37,7 +37,7 @@ def test_cold_reads_come_from_the_disk_at_each_epoch_and_are_reported_apart_from
         pytest.skip("the temporary folder is in memory")
     images = write_mnist(shell.folder / "digits", noise(2000), noise(10)) / "train-images-idx3-ubyte"
     program = f"""
-from mpibench.rank import page_cache
+from mpibench.rank.loading import page_cache
 import mpibench.train, pathlib, sys
 original = page_cache.PageCache.before_epoch
 def watched(self):

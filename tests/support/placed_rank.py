@@ -7,9 +7,9 @@ import time
 from mpibench.arguments import Parser
 from mpibench.flags import add_flags, settings_from_flags
 from mpibench.rank.entry import run_rank
-from mpibench.rank.meters import Meters
-from mpibench.rank.placement import choose_device, place
-from mpibench.rank.wiring import survey
+from mpibench.rank.placing.placement import choose_device, place
+from mpibench.rank.placing.wiring import survey
+from mpibench.rank.training.meters import Meters
 
 
 def run(settings, preparation, world):

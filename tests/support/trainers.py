@@ -7,7 +7,7 @@ import numpy as np
 from mpibench.backends import Setup
 from mpibench.backends.selection import load_backend
 from mpibench.data import synthetic
-from mpibench.rank.plan import resolve_recipe
+from mpibench.rank.training.plan import resolve_recipe
 from mpibench.rank.tuning import Tuning, choose_knobs
 from mpibench.settings import Settings
 from mpibench.tuning.knobs import Situation

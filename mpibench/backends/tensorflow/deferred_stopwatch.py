@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from mpibench.rank.stopwatch import Stopwatch
+from mpibench.rank.training.stopwatch import Stopwatch
 
 
 class DeferredStopwatch(Stopwatch):

@@ -14,7 +14,7 @@ from mpibench.backends.tensorflow.network import Network, build
 from mpibench.backends.tensorflow.objectives import example_inputs, objectives, prepare
 from mpibench.backends.tensorflow.optimizer import Optimizer
 from mpibench.errors import BadInput
-from mpibench.rank.stopwatch import COMPUTE, DATA, SYNC, UPDATE, Stopwatch
+from mpibench.rank.training.stopwatch import COMPUTE, DATA, SYNC, UPDATE, Stopwatch
 from mpibench.workload import layers
 from mpibench.workload.tasks import Batch
 from mpibench.workload.tree import Node

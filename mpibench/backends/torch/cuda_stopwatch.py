@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mpibench.rank.stopwatch import SECONDS, Stopwatch
+from mpibench.rank.training.stopwatch import SECONDS, Stopwatch
 from mpibench.watchdog import pulse
 
 _RESTART = -1

@@ -18,7 +18,7 @@ from mpibench.backends.torch.objectives import network_input, objectives
 from mpibench.backends.torch.optimizer import Optimizer
 from mpibench.backends.torch.uploads import Upload, Uploader
 from mpibench.errors import BadInput
-from mpibench.rank.stopwatch import DATA, SYNC, UPDATE, Stopwatch
+from mpibench.rank.training.stopwatch import DATA, SYNC, UPDATE, Stopwatch
 from mpibench.workload.tasks import Batch
 from mpibench.workload.tree import Node, Shape
 

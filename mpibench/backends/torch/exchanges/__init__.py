@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from mpibench.backends import Setup
 from mpibench.backends.torch.network import trainable
-from mpibench.rank.stopwatch import COMPUTE, Stopwatch
+from mpibench.rank.training.stopwatch import COMPUTE, Stopwatch
 
 
 class Loss(nn.Module):

@@ -12,7 +12,7 @@ from mpibench.backends import Setup
 from mpibench.backends.torch.exchanges import Exchange
 from mpibench.hardware.gpus import Gpu
 from mpibench.hardware.network import Interface
-from mpibench.rank.stopwatch import COMPUTE
+from mpibench.rank.training.stopwatch import COMPUTE
 from mpibench.rank.world import World
 from mpibench.tuning.knobs import KNOBS
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from mpibench.backends import Setup
 from mpibench.backends.horovod_world import start_horovod
 from mpibench.backends.torch.exchanges import Exchange
-from mpibench.rank.stopwatch import COMPUTE
+from mpibench.rank.training.stopwatch import COMPUTE
 
 _networks = itertools.count()  # Horovod matches tensors by name, and a GAN has two networks
 _MOST_PIECES = 512  # it remembers 1024 tensors, and negotiates any others anew at each step

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from mpibench.backends import Trainer
-from mpibench.rank.control import Control, Request
-from mpibench.rank.plan import Plan
+from mpibench.rank.training.control import Control, Request
+from mpibench.rank.training.plan import Plan
 from mpibench.watchdog import pulse
 
 

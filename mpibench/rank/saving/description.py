@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 
 from mpibench.backends import Trainer
-from mpibench.rank import provenance
 from mpibench.rank.assembly import Assembly
+from mpibench.rank.saving import provenance
 from mpibench.workload.tasks import Adversarial
 
 _PICTURES = 64

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from mpibench.rank.control import Request
+from mpibench.rank.training.control import Request
 
 _FIRST_SECONDS, _LEAST_SECONDS = 10, 30
 _SHARE_OF_TIME = 0.005  # half of what is promised, as each snapshot is larger than the last

@@ -23,8 +23,8 @@ from mpibench.arguments import Parser
 from mpibench.flags import add_flags, settings_from_flags, shown
 from mpibench.launching import detect_launch, local_rank
 from mpibench.programs import die_with_parent
-from mpibench.rank import provenance
-from mpibench.rank.program_placement import ProgramPlacement, place_program
+from mpibench.rank.placing.program_placement import ProgramPlacement, place_program
+from mpibench.rank.saving import provenance
 from mpibench.results.destination import check_destination
 from mpibench.results.hdf5 import encode
 from mpibench.results.run import Epochs, Ranks, Run, Steps
@@ -35,7 +35,7 @@ _PLACEMENT |= {"link", "topology"}
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = Parser("python -m mpibench.command", __doc__)
+    parser = Parser("python -m mpibench.other_program", __doc__)
     add_flags(parser)
     parser.add_argument("--ranks-per-node", type=int, default=1)
     parser.add_argument("--program", type=json.loads, required=True, help="its words, as a JSON list")

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from mpibench.errors import MpibenchError
-from mpibench.rank import console, provenance
-from mpibench.rank.checks import check_run
-from mpibench.rank.loop import Evaluation
-from mpibench.rank.stopwatch import LOSS
+from mpibench.rank import console
+from mpibench.rank.saving import provenance
+from mpibench.rank.saving.checks import check_run
+from mpibench.rank.training.loop import Evaluation
+from mpibench.rank.training.stopwatch import LOSS
 from mpibench.rank.world import World
 from mpibench.results.destination import Destination
 from mpibench.results.hdf5 import encode

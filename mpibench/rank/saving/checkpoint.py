@@ -13,7 +13,7 @@ import numpy as np
 
 from mpibench.backends import Trainer
 from mpibench.errors import BadInput, MpibenchError
-from mpibench.rank.loop import Evaluation
+from mpibench.rank.training.loop import Evaluation
 from mpibench.rank.world import World
 from mpibench.results.destination import check_folder, lock, replace_whole
 from mpibench.settings import SAFEGUARDS, Settings

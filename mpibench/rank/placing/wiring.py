@@ -8,7 +8,7 @@ from typing import Any
 from mpibench.errors import BadInput
 from mpibench.hardware.cores import format_cpu_list, read_cores
 from mpibench.hardware.gpus import Gpu, can_reach
-from mpibench.rank import provenance
+from mpibench.rank.saving import provenance
 from mpibench.rank.world import World
 from mpibench.topology import placing
 from mpibench.topology.links import CROSS_NODE, furthest, matches

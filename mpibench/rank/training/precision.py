@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from mpibench.rank.checks import SHORT_SECONDS
-from mpibench.rank.stopwatch import SECONDS, Stopwatch
+from mpibench.rank.saving.checks import SHORT_SECONDS
+from mpibench.rank.training.stopwatch import SECONDS, Stopwatch
 
 _BATCHES = 10
 _STUDENT_T = 2.262  # 95% with nine degrees of freedom

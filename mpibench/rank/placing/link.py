@@ -11,7 +11,7 @@ from mpibench.hardware.network import (
     interfaces_in_use,
     local_interfaces,
 )
-from mpibench.rank.nccl_log import logged_transports, start_log
+from mpibench.rank.placing.nccl_log import logged_transports, start_log
 from mpibench.rank.world import World
 
 

@@ -11,7 +11,7 @@ from mpibench.errors import BadInput
 from mpibench.hardware.binding import boundaries, first_sockets
 from mpibench.hardware.cores import CoreShare, format_cpu_list, parse_cpu_list, read_cores
 from mpibench.hardware.gpus import visible_gpus
-from mpibench.rank import provenance
+from mpibench.rank.saving import provenance
 from mpibench.settings import Settings
 from mpibench.topology import placing
 from mpibench.topology.live import live_or_saved

@@ -8,7 +8,7 @@ from mpibench.errors import BadInput
 from mpibench.hardware.binding import boundaries, first_sockets
 from mpibench.hardware.cores import CoreShare, read_cores, share_cores
 from mpibench.hardware.gpus import Gpu, assign_gpus
-from mpibench.rank.wiring import node_topology
+from mpibench.rank.placing.wiring import node_topology
 from mpibench.rank.world import World
 from mpibench.settings import Settings
 from mpibench.topology import placing

@@ -8,16 +8,16 @@ import numpy as np
 
 from mpibench.backends import Trainer
 from mpibench.errors import Interrupted, MpibenchError
-from mpibench.rank import provenance
 from mpibench.rank.assembly import Assembly
-from mpibench.rank.checkpoint import History
-from mpibench.rank.checks import checksum
-from mpibench.rank.control import Request
-from mpibench.rank.description import describe_run, pictures
-from mpibench.rank.loop import Loop
-from mpibench.rank.meters import Meters
-from mpibench.rank.precision import imprecision
-from mpibench.rank.record import gather_run, publish, save
+from mpibench.rank.saving import provenance
+from mpibench.rank.saving.checkpoint import History
+from mpibench.rank.saving.checks import checksum
+from mpibench.rank.saving.description import describe_run, pictures
+from mpibench.rank.saving.gathering import gather_run, publish, save
+from mpibench.rank.training.control import Request
+from mpibench.rank.training.loop import Loop
+from mpibench.rank.training.meters import Meters
+from mpibench.rank.training.precision import imprecision
 from mpibench.results.run import Run
 from mpibench.wording import count
 

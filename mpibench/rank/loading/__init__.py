@@ -1,0 +1,1 @@
+"""Brings a data set onto a node."""

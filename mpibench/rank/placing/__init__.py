@@ -1,0 +1,1 @@
+"""Where a rank runs: its cores, its GPU, and its links to the others."""

@@ -1,0 +1,1 @@
+"""From the ranks' measurements to a checked result, and to a checkpoint."""

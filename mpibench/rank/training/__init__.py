@@ -1,0 +1,1 @@
+"""The training loop, and what steers and times it."""
