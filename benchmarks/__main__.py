@@ -11,17 +11,20 @@ from benchmarks import collectives, overheads, training
 from mpibench.rank.saving.provenance import processor_name
 
 PARTS = training.PARTS | overheads.PARTS | {"comm": collectives.against_c}
+# More where a launch is short, or a margin narrow.
+ROUNDS = {"fcn5": 9, "link": 5, "one-rank": 5, "harness": 5, "start-up": 5, "comm": 12}
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
-parser.add_argument("--rounds", type=int, default=5, metavar="N", help="launches of each (default: 5)")
+parser.add_argument("--rounds", type=int, metavar="N", help="launches of each (default: 3 to 12, by part)")
 arguments = parser.parse_args()
-if (unknown := set(arguments.parts) - PARTS.keys()) or arguments.rounds < 2:
+if (unknown := set(arguments.parts) - PARTS.keys()) or (arguments.rounds is not None and arguments.rounds < 2):
     parser.error(f"no part is called {unknown.pop()}" if unknown else "a spread needs two rounds or more")
 
-print(f"{processor_name()}; medians of {arguments.rounds} interleaved rounds, with their range")
+print(f"{processor_name()}; medians of interleaved rounds, with their range")
 for name in arguments.parts or PARTS:
-    print(f"\n{name}\n", flush=True)
+    rounds = arguments.rounds or ROUNDS.get(name, 3)
+    print(f"\n{name}, {rounds} rounds\n", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        for line in PARTS[name](Path(scratch), arguments.rounds):
+        for line in PARTS[name](Path(scratch), rounds):
             print(line, flush=True)

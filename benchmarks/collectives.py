@@ -30,7 +30,7 @@ def against_c(folder: Path, rounds: int) -> Iterator[str]:
 
     tuned = variables_of({"keep_memory": 1, "yield": 1})
     contestants = [partial(in_c, {}), partial(comm, "stock"), partial(in_c, tuned), partial(comm, "tuned")]
-    found = interleave({str(n): each for n, each in enumerate(contestants)}, 3 * rounds)
+    found = interleave({str(n): each for n, each in enumerate(contestants)}, rounds)
     yield heading(
         "Message",
         "C, ms",

@@ -14,7 +14,8 @@ from mpibench.backends import Setup
 from mpibench.backends.torch.trainer import TorchTrainer
 from mpibench.progress import Progress
 from mpibench.rank.console import Commentary
-from mpibench.rank.training.control import Control
+from mpibench.rank.training.control import Control, Request
+from mpibench.rank.training.wishes import SnapshotTimer, wishing
 from mpibench.rank.training.loop import Loop, Pauses
 from mpibench.rank.training.meters import Meters
 from mpibench.rank.training.plan import Plan
@@ -49,7 +50,8 @@ class Idle:
 def in_harness(trainer: Idle | TorchTrainer) -> float:
     plan = Plan(recipe, world.size, steps_per_epoch=STEPS + 1, total_steps=STEPS, warmup_steps=0)
     progress = Progress("training", STEPS, terminal=False, output=io.StringIO())
-    loop = Loop(plan, trainer, Control(world.comm, lambda: 0), Meters(world, None))
+    wish = wishing({Request.INTERRUPT: lambda: False, Request.SNAPSHOT: SnapshotTimer(None).is_due})
+    loop = Loop(plan, trainer, Control(world.comm, wish), Meters(world, None))
     observer, pauses = Commentary(progress, plan, setup, trainer.stopwatch), Pauses(world.comm.Barrier, float)
     began = time.perf_counter()
     loop.train(itertools.repeat([(pixels, labels)], STEPS), pauses, observer)
