@@ -18,7 +18,9 @@ parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
 parser.add_argument("--rounds", type=int, metavar="N", help="launches of each (default: 3 to 12, by part)")
 arguments = parser.parse_args()
-if (unknown := set(arguments.parts) - PARTS.keys()) or (arguments.rounds is not None and arguments.rounds < 2):
+if (unknown := set(arguments.parts) - PARTS.keys()) or (
+    arguments.rounds is not None and arguments.rounds < 2
+):
     parser.error(f"no part is called {unknown.pop()}" if unknown else "a spread needs two rounds or more")
 
 print(f"{processor_name()}; medians of interleaved rounds, with their range")

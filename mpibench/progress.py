@@ -4,6 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Self, TextIO
 
 
@@ -65,4 +66,5 @@ class Progress:
 
     def say(self, line: str) -> None:
         """Print a line that stays, above the bar if there is one."""
-        print(line, file=self._output, flush=True)
+        with suppress(OSError):  # a reader that has gone is no reason to lose the work
+            print(line, file=self._output, flush=True)

@@ -19,7 +19,7 @@ from mpibench.launching import detect_launch
 from mpibench.rank.placing.wiring import node_topology, survey
 from mpibench.rank.saving import provenance
 from mpibench.rank.saving.checks import checksum
-from mpibench.rank.saving.gathering import gather_run, publish
+from mpibench.rank.saving.gathering import gather_run, publish, require_validity
 from mpibench.rank.training.loop import Evaluation
 from mpibench.rank.training.meters import Meters
 from mpibench.rank.training.stopwatch import COLUMNS, Stopwatch
@@ -145,6 +145,7 @@ class Recorder:
         with self._together():
             if result and self._destination:
                 publish(result, self._destination)
+                require_validity(result)
 
     def _start_together(self) -> None:
         self._stopwatch.settle()

@@ -166,6 +166,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise BadInput(f"--jobs are independent, so --sync {self.sync} has no meaning. Leave it out.")
         if self.page_cache and self.data_mode != "stream":
             raise BadInput("--page-cache needs --data-mode stream.")
+        if self.page_cache == "cold" and self.jobs:
+            raise BadInput(
+                "--jobs never wait for each other, so no epoch of theirs can begin --page-cache cold."
+            )
         if self.stage_to and not self.data_dir:
             raise BadInput("--stage-to needs --data-dir, the folder to copy.")
         if self.batch_size and self.global_batch_size:

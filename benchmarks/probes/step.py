@@ -15,11 +15,11 @@ from mpibench.backends.torch.trainer import TorchTrainer
 from mpibench.progress import Progress
 from mpibench.rank.console import Commentary
 from mpibench.rank.training.control import Control, Request
-from mpibench.rank.training.wishes import SnapshotTimer, wishing
 from mpibench.rank.training.loop import Loop, Pauses
 from mpibench.rank.training.meters import Meters
 from mpibench.rank.training.plan import Plan
 from mpibench.rank.training.stopwatch import COMPUTE, DATA, SYNC, UPDATE, Stopwatch
+from mpibench.rank.training.wishes import SnapshotTimer, wishing
 from mpibench.rank.tuning import Tuning
 from mpibench.rank.world import World
 from mpibench.settings import Settings

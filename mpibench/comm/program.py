@@ -57,7 +57,9 @@ def run(
         sync = _library(settings, bool(device.gpu), request)
         between = _between(request, ranks)
     link = find_link(world, settings.interface, needs_sockets=sync == "ddp", on_gpu=bool(device.gpu))
-    tuning = tune_for_run(settings, preparation.tuning, world, placement.cores.threads, link, sync=sync)
+    tuning = tune_for_run(
+        settings, preparation.tuning, world, placement.cores.threads, link, on_gpu=bool(device.gpu), sync=sync
+    )
     preparation.watch.stage("measuring links")
     carrier: Carrier = HostCarrier(world.comm)
     if device.gpu or sync != "mpi":

@@ -109,7 +109,14 @@ def assemble(settings: Settings, preparation: Preparation, world: World) -> Asse
         world, settings.interface, needs_sockets=sync in ("ddp", "grpc"), on_gpu=bool(device.gpu)
     )
     tuning = tune_for_run(
-        settings, preparation.tuning, world, threads, link, sync=sync, images=workload.image_networks()
+        settings,
+        preparation.tuning,
+        world,
+        threads,
+        link,
+        on_gpu=bool(device.gpu),
+        sync=sync,
+        images=workload.image_networks(),
     )
 
     software = (

@@ -102,8 +102,14 @@ def announce_result(path: Path) -> None:
 
 
 def summarise(run: Run) -> None:
-    if not run.measured_steps:
-        return
+    if run.measured_steps:
+        _print(**_figures(run))
+    for name, explanation in run.flags.items():
+        if name not in INVALIDATING:
+            _print(warning=explanation)
+
+
+def _figures(run: Run) -> dict[str, str]:
     step = run.seconds() / run.measured_steps
     phases = [f"{name} {number(1000 * s)}" for name, s in run.phase_seconds().items() if not math.isnan(s)]
     lines = {
@@ -124,11 +130,9 @@ def summarise(run: Run) -> None:
         lines["link"] = f"{link}; {run.exchange.get('transport', 'unknown transport')}"
     if len(run.epochs.metric):
         lines["quality"] = quality(run.metric, run.epochs.metric[-1], run.settings.get("dataset", ""))
-    _print(**lines)
-    for name, explanation in run.flags.items():
-        if name not in INVALIDATING:
-            _print(warning=explanation)
+    return lines
 
 
 def _print(**lines: str) -> None:
-    print("\n".join(f"{label:<11}{text}" for label, text in lines.items()), flush=True)
+    with suppress(OSError):  # Ctrl-C also ends `tee`, and the result must still be saved
+        print("\n".join(f"{label:<11}{text}" for label, text in lines.items()), flush=True)

@@ -73,7 +73,7 @@ def run_rank(
         return _fail(watch, launch, errors.MpibenchError(cause), traceback.format_exc())
     finally:
         gc.enable()
-        watch.rest()
+        watch.finish()
 
 
 def _wait_for_rank_0(launch: Launch) -> None:

@@ -13,9 +13,8 @@ _OTHER_NODE_WAITS_SECONDS = 2.5
 
 def link_sentinels(watch: Watch, world: World) -> None:
     """Collective."""
-    if watch.linked or world.size == 1:
+    if world.size == 1:
         return
-    watch.linked = True
     everywhere = world.comm.gather(local_interfaces() if world.node.rank == 0 else None)
     nodes = {rank: interfaces for rank, interfaces in enumerate(everywhere or ()) if interfaces is not None}
     invitation = None
@@ -30,7 +29,7 @@ def link_sentinels(watch: Watch, world: World) -> None:
     )
     if not world.comm.allreduce(joined, min) and world.rank == 0:
         print(
-            "mpibench: warning: not all ranks can reach rank 0 over TCP. A hang will still end the job, "
-            "but the message may name a rank that was only waiting.",
+            "mpibench: warning: not all ranks can reach rank 0 over TCP, so each is watched by itself. "
+            "Raise --timeout if one may wait that long for another.",
             file=sys.stderr,
         )

@@ -35,9 +35,9 @@ class Findings:
     def section(self, profile: Path) -> Section:
         findings = [verdict(self._speed("winner", "stock"), "the winner", "stock") + "."]
         if "defaults" in self.confirmed:
-            findings.append(verdict(self._speed("winner", "defaults"), "it", "mpibench's defaults") + ".")
+            findings.append(verdict(self._speed("winner", "defaults"), "it", "the defaults") + ".")
         else:
-            findings.append("no change beat mpibench's defaults, so they are the winner.")
+            findings.append("no change beat the defaults, so they are the winner.")
         if self.search.untried:
             findings.append(f"the budget left no time for {', '.join(self.search.untried)}.")
         return Section(

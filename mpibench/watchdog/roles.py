@@ -23,6 +23,7 @@ class Alone:
 
     def __init__(self, ward: Ward, size: int, end: Callable[[Ending], None]) -> None:
         self.ward, self.size, self.end = ward, size, end
+        self._released = False
 
     async def check(self, timeout: float) -> None:
         """Called again and again while the rank shows no progress."""
@@ -36,6 +37,11 @@ class Alone:
 
     def tell(self, **message: Any) -> None:
         """To the other sentinels."""
+
+    def release(self) -> None:
+        """From here on, neither its silence nor theirs means anything."""
+        self.tell(finished=True)
+        self._released = True
 
 
 class Leader(Alone):
@@ -94,13 +100,14 @@ class Leader(Alone):
                 return
             else:
                 channel.send(here=True)
-        await self.report(Ending(f"rank {rank} on {host} {_LOST}", out_of_reach=True))
+        if not self._released:
+            await self.report(Ending(f"rank {rank} on {host} {_LOST}", out_of_reach=True))
 
 
 class Follower(Alone):
     async def join(self, invitation: Any, wait_seconds: float | None) -> bool:
         address, port, token, self._leaders_host = invitation
-        self._wait_seconds, self._heard, self._released = wait_seconds, asyncio.Event(), False
+        self._wait_seconds, self._heard = wait_seconds, asyncio.Event()
         self._leader = Channel(*await asyncio.open_connection(address, port, limit=LONGEST_BYTES))
         self.tell(token=token, rank=self.ward.rank, host=self.ward.host)
         welcome = await self._leader.receive()
@@ -142,7 +149,7 @@ class Follower(Alone):
                 return
         if decided:
             self.end(decided)
-        else:
+        elif not self._released:
             await self._without_leader(Ending(f"rank 0 on {self._leaders_host} {_LOST}"))
 
     async def _without_leader(self, ending: Ending) -> None:

@@ -13,11 +13,13 @@ from typing import Any
 
 from mpibench.watchdog.channel import LONGEST_BYTES, Channel, Message
 from mpibench.watchdog.ending import Ending, announce, cancel_step, mark_failed
+from mpibench.watchdog.processes import STOP_SIGNALS
 from mpibench.watchdog.roles import Alone, Follower, Leader
 from mpibench.watchdog.ward import Ward
 
 _LOOK_SECONDS = 0.5
 _CONNECT_SECONDS = 10
+_EXIT_SECONDS = 5  # after a signal
 # When a rank dies, its neighbours' libraries raise errors of their own. The death must be heard first.
 _EXCEPTION_WAITS_SECONDS = 0.3
 _INTERRUPTED = 3
@@ -39,8 +41,6 @@ class Sentinel:
         self._start(self._look())
         if ending := await self._outcome:
             await self._end(ending)
-        else:
-            self._role.tell(finished=True)
         for folder in self._folders:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -57,6 +57,9 @@ class Sentinel:
             self._ward.stage, self._ward.reading = self._told.get("stage"), bool(self._told.get("reading"))
             if "remove" in message:
                 self._folders.append(message["remove"])
+            elif message.get("finished"):  # now, as Slurm may kill us the moment that the rank exits
+                self._role.release()
+                self._role = Alone(self._ward, self._size, self._decide)
             elif "lead" in message or "follow" in message:
                 self._line.send(answer=await self._link(message))
             elif "failure" in message:
@@ -100,6 +103,10 @@ class Sentinel:
         if not (numbers := os.read(signals, 64)):
             asyncio.get_running_loop().remove_reader(signals)
             return
+        if not set(numbers) & set(STOP_SIGNALS):  # the rank reports every signal that Python handles
+            return
+        if self._told.get("finished"):
+            self._told["timeout"] = min(self._told["timeout"], _EXIT_SECONDS)
         self._signalled, insists = time.monotonic(), False
         if signal.SIGINT in numbers:  # Slurm sends TERM twice of its own accord
             insists, self._last_interrupt = self._signalled - self._last_interrupt > 1, self._signalled
@@ -134,9 +141,9 @@ class Sentinel:
         self._ward.send(signal.SIGKILL)
 
 
-def main(rank: str, size: str, launcher: str, pid: str, dump_signal: str, *descriptors: str) -> None:
+def main(rank: str, size: str, launcher: str, pid: str, *descriptors: str) -> None:
     line, signals, counters, stacks = map(int, descriptors)
-    ward = Ward(int(rank), int(pid), int(dump_signal), counters, stacks)
+    ward = Ward(int(rank), int(pid), counters, stacks)
 
     async def serve() -> None:
         streams = await asyncio.open_connection(sock=socket.socket(fileno=line), limit=LONGEST_BYTES)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mpibench.watchdog import pulse
+from mpibench.watchdog.processes import DUMP_SIGNAL
 from mpibench.watchdog.verdict import Sighting
 
 _LONGEST_GAP_SECONDS = 2  # if we ourselves were held up, the whole job may have been suspended
@@ -19,8 +20,8 @@ _OURS = str(Path(__file__).parents[1]) + "/"
 
 
 class Ward:
-    def __init__(self, rank: int, pid: int, dump_signal: int, counters: int, stacks: int) -> None:
-        self.rank, self.host, self._pid, self._dump_signal = rank, socket.gethostname(), pid, dump_signal
+    def __init__(self, rank: int, pid: int, counters: int, stacks: int) -> None:
+        self.rank, self.host, self._pid = rank, socket.gethostname(), pid
         self._counters, self._stacks = pulse.map_counters(counters), stacks
         self.stage: str | None = None
         self.reading = False
@@ -54,7 +55,7 @@ class Ward:
         state, dump = "".join(self._stat()[:1]), ""
         if self.idle_seconds >= timeout and not self.stopped:
             start = os.fstat(self._stacks).st_size
-            self.send(self._dump_signal)
+            self.send(DUMP_SIGNAL)
             await asyncio.sleep(0.5)
             dump = self._dumped(start)
         frames = _FRAME.findall(dump)

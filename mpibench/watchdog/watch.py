@@ -1,6 +1,5 @@
 """A rank's side of the watchdog: it starts the sentinel, says what it is doing, and leaves when told to."""
 
-import atexit
 import faulthandler
 import json
 import os
@@ -18,17 +17,14 @@ from typing import Any
 
 from mpibench.launching import Launch
 from mpibench.watchdog import pulse
-from mpibench.watchdog.processes import module_command
+from mpibench.watchdog.processes import DUMP_SIGNAL, STOP_SIGNALS, module_command
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-DUMP_SIGNAL = signal.SIGRTMIN + 7
 _ANSWER_SECONDS = 20
 
 
 class Watch:
     def __init__(self, launch: Launch) -> None:
         self.interrupted = False
-        self.linked = False
         self.result: Path | None = None
         self.before_leaving: list[Callable[[], None]] = []
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -36,7 +32,7 @@ class Watch:
         signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         stacks = pulse.memory_file()
         shared = theirs.fileno(), signals, pulse.own_file(), stacks
-        about = launch.rank, launch.size, launch.launcher, os.getpid(), int(DUMP_SIGNAL)
+        about = launch.rank, launch.size, launch.launcher, os.getpid()
         # Launchers signal a rank's whole process group. The sentinel inherits this mask, and keeps it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, signal.SIGHUP, signal.SIGUSR2])
         self._sentinel = subprocess.Popen(
@@ -53,6 +49,7 @@ class Watch:
         for number in STOP_SIGNALS:
             signal.signal(number, self._on_signal)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        os.register_at_fork(after_in_child=self._forget)
         threading.Thread(target=self._listen, name="mpibench-watch", daemon=True).start()
 
     def begin(self, timeout: float) -> None:
@@ -65,10 +62,10 @@ class Watch:
         pulse.advance()
         self._send(stage=name, reading=reading, saves=saves)
 
-    def keep(self, result: Path) -> None:
+    def keep(self, result: Path | None) -> None:
         """The snapshot to mark if the job fails."""
         self.result = result
-        self._send(result=str(result))
+        self._send(result=result and str(result))
 
     def remove_at_exit(self, folder: Path) -> None:
         self._send(remove=str(folder))
@@ -85,14 +82,18 @@ class Watch:
         """Has every rank ended. Returns only if the sentinel is gone."""
         self._ask(failure=message, detail=detail, exit_code=exit_code)
 
-    def rest(self) -> None:
-        """The job is over, but ending MPI may still hang."""
-        self._send(stage=None, finished=True)
-        atexit.unregister(self._exiting)
-        atexit.register(self._exiting)  # last in, so before any library's own
-
-    def _exiting(self) -> None:
+    def finish(self) -> None:
+        """The job is over, and an exit is no failure. Ending MPI or a thread may still hang."""
+        self._send(finished=True, result=None)
         self.stage("exiting", saves=True)
+
+    def _forget(self) -> None:
+        """In a process that the rank forks, whose signals and exit are its own."""
+        signal.set_wakeup_fd(-1)
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        with suppress(OSError):  # if it has been forked twice
+            os.close(self._line.detach())
 
     def _on_signal(self, number: int, frame: object) -> None:
         self.interrupted = True

@@ -64,3 +64,11 @@ def test_another_request_starts_anew_and_a_damaged_checkpoint_is_named(shell):
     assert "starting anew" in shell.run(TRAIN, FLAGS, "--checkpoint state --seed 1").ok().out
     path.write_bytes(path.read_bytes()[:-100])
     assert f"cannot resume from {path}" in shell.run(TRAIN, FLAGS, "--checkpoint state").refusal()
+
+
+def test_a_run_that_is_resumed_within_its_warm_up_still_measures_and_a_failed_check_ends_it_for_good(shell):
+    flags = "--checkpoint state --warmup-steps 70 --lr 1e9 --optimizer sgd --output run.h5"
+    signalled(shell, "SIGUSR1", 20, flags, ranks=None).refusal(code=3)
+    assert "lower --lr" in shell.run(TRAIN, FLAGS, flags).refusal(code=1)
+    assert read_run(shell.folder / "run.h5").measured_steps == 10
+    assert not list((shell.folder / "state").iterdir())

@@ -10,7 +10,7 @@ import pytest
 
 from mpibench.results.hdf5 import read_run
 from tests.support.faults import MODELS, processes_in, wait_until
-from tests.support.needs import need_modules
+from tests.support.needs import ROOT, need_modules
 from tests.support.shell import TRAIN, Done
 
 # srun is not given --kill-on-bad-exit, which would do half of the work.
@@ -237,3 +237,47 @@ def test_an_exception_in_a_users_own_loop_ends_the_other_ranks(shell):
     done = shell.run("mpiexec -n 2", [sys.executable, "-c", program], timeout=60)
     assert re.match(r"rank 0 on \S+: ZeroDivisionError", message(done))
     assert done.code == 1
+
+
+def model_with(shell, lines):
+    (shell.folder / "net.py").write_text(f"{lines}\n{(ROOT / 'examples/tree_model.py').read_text()}")
+    return "--model net.py --steps 2 --sync mpi --output run.h5"
+
+
+def test_a_models_own_processes_and_signals_are_no_interruption(shell):
+    flags = model_with(
+        shell,
+        "import multiprocessing, signal, subprocess, time\n"
+        "signal.signal(signal.SIGCHLD, lambda *_: None); subprocess.run('true')\n"
+        "with multiprocessing.get_context('fork').Pool(2) as pool:\n"
+        "    pool.map_async(time.sleep, [99]); time.sleep(1)",
+    )
+    shell.attempt(flags, timeout=60).ok()
+    assert wait_until(lambda: not processes_in(shell.folder), 10)
+
+
+def test_a_thread_that_holds_up_the_exit_is_a_hang_too(shell):
+    flags = model_with(
+        shell, "import threading, time; threading.Thread(target=time.sleep, args=[600]).start()"
+    )
+    assert "while exiting" in shell.attempt(flags, f"--timeout {TIMEOUT}", timeout=60).refusal(code=1)
+    assert read_run(shell.folder / "run.h5").status == "complete"
+
+
+def test_a_sentinel_that_is_killed_after_the_job_has_finished_is_no_failure(shell):
+    """Slurm kills what is left on a node as soon as its last rank has exited."""
+    flags = model_with(
+        shell,
+        "import atexit, os, psutil, time\n"
+        "def leave():\n"
+        "    time.sleep(1)\n"
+        "    last = os.environ['OMPI_COMM_WORLD_RANK'] == '0'\n"
+        "    time.sleep(2) if last else psutil.Process().children()[0].kill()\n"
+        "atexit.register(leave)",
+    )
+    assert "error" not in shell.attempt(flags, ranks=2).ok().err
+
+
+def test_a_reader_that_has_gone_loses_no_result(shell):
+    shell.run(["sh", "-c", '"$@" | true', "sh"], TRAIN, model_with(shell, ""))
+    assert read_run(shell.folder / "run.h5").status == "complete"

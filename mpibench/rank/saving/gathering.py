@@ -68,8 +68,11 @@ def save(result: Run, destination: Destination) -> Path:
 
 
 def publish(result: Run, destination: Destination) -> None:
-    """Save and summarise a run; then fail if it failed its checks."""
     console.summarise(result)  # first, so that a full disk does not take the figures too
     console.announce_result(save(result, destination))
+
+
+def require_validity(result: Run) -> None:
+    """Once it is saved."""
     if failures := [result.flags[name] for name in INVALIDATING if name in result.flags]:
         raise MpibenchError(f"{failures[0]}. The result is saved, and reports keep it off their curves.")

@@ -13,11 +13,12 @@ from mpibench.rank.saving import provenance
 from mpibench.rank.saving.checkpoint import History
 from mpibench.rank.saving.checks import checksum
 from mpibench.rank.saving.description import describe_run, pictures
-from mpibench.rank.saving.gathering import gather_run, publish, save
+from mpibench.rank.saving.gathering import gather_run, publish, require_validity, save
 from mpibench.rank.training.control import Request
 from mpibench.rank.training.loop import Loop
 from mpibench.rank.training.meters import Meters
 from mpibench.rank.training.precision import imprecision
+from mpibench.rank.world import Shared
 from mpibench.results.run import Run
 from mpibench.wording import count
 
@@ -66,18 +67,24 @@ class Recording:
         if job.setup.settings.until_error and not loop.stopped_by and self._world.rank == 0:
             flags = imprecision(trainer.stopwatch, job.plan.warmup_steps, job.setup.settings.until_error)
         result = self._gather("interrupted" if interrupted else "complete", flags)
-        with self._world.together():
-            try:
+        try:
+            with self._world.together():
                 if result and job.destination:
                     publish(result, job.destination)
-            finally:
-                if interrupted:
-                    self._checkpoint()
+                    self._watch.keep(None)
+        except Shared:
+            self._checkpoint()  # which may lie on another disk, and holds every step too
+            raise
+        if interrupted:
+            self._checkpoint()  # after the result, whose file it names
+        with self._world.together():
             if interrupted:
                 resumes = " The same command resumes it." if job.checkpoint and not self._complaints else ""
                 raise Interrupted(f"interrupted after {count(steps, 'step')}, which are saved.{resumes}")
             if job.checkpoint:
                 job.checkpoint.remove()
+            if result:
+                require_validity(result)
 
     def _gather(self, status: str, flags: dict[str, str]) -> Run | None:
         job, trainer, world = self._job, self._trainer, self._world

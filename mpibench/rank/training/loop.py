@@ -58,7 +58,8 @@ class Loop:
         self._plan, self._trainer, self._stopwatch = plan, trainer, trainer.stopwatch
         self._control, self._meter, self._clock = control, meter, clock
         self.done = self._stopwatch.finished_steps  # some, if the run is resumed; it then warms up again
-        self.window_opens = self.done + plan.warmup_steps
+        again = min(plan.warmup_steps, (plan.total_steps - self.done) // 2)
+        self.window_opens = max(plan.warmup_steps, self.done + again)
         self.evaluations = list(evaluations)
         self.stopped_by = Request(0)
 
