@@ -132,7 +132,7 @@ def _findings(each: Study, lines: _Lines) -> list[str]:
             words += (
                 f", which recovers {gain / loss:.0%} of a fixed rate's loss"
                 if gain > 0
-                else ", no better than a fixed rate"
+                else f", against {shown(at_last[0]['quality'])} at a fixed rate"
             )
         near = list(itertools.takewhile(partial(_is_near, each, first), sound))[-1]
         if near is not first and near is not last:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from mpibench.report.content import Context, Row, Section, Table, text_column, whole_column
+from mpibench.report.noise import shared_cores
 from mpibench.results.run import INVALIDATING, Run
 from mpibench.wording import count
 
@@ -38,6 +39,12 @@ def study(runs: Sequence[Run], context: Context) -> Section:
     for row in warnings:
         by_flag[row["flag"]].append(row["explanation"])
     findings += [f"Warning in {count(len(each), 'launch')}, such as: {each[0]}." for each in by_flag.values()]
+    timed = [run for run in runs if run.valid and run.measured_steps]
+    if (disturbed := sum(bool(shared_cores(run)) for run in timed)) > len(timed) / 2:
+        findings.append(
+            f"Other work took the ranks' CPUs in {disturbed} of {count(len(timed), 'launch')}, so the "
+            "causes and the advice in this report may be wrong. Measure again on quiet nodes."
+        )
     return Section("Failed and flagged launches", findings, tables)
 
 

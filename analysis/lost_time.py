@@ -1,6 +1,7 @@
 """Where the time went: each step's parts, the gap to ideal scaling in those parts, and start-up."""
 
 import math
+import re
 import statistics
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -54,7 +55,9 @@ def study(runs: Sequence[Run], context: Context) -> Section | None:
     """Always in steady state, whichever clock the other studies use: phases exist only within steps."""
     curves = labelled_curves([run for run in runs if run.measured_steps], "steady")
     named = {id(point): (curve, point) for curve in reversed(curves) for point in curve.points}
-    points = sorted(named.values(), key=lambda pair: (pair[0].name, pair[1].ranks, pair[1].threads))
+    points = sorted(
+        named.values(), key=lambda pair: (_in_order(pair[0].name), pair[1].ranks, pair[1].threads)
+    )
     parts = {id(point): found for _, point in points if (found := parts_of(point))}
     if not points:
         return None
@@ -224,3 +227,8 @@ def _draw(curve: Curve, rows: Sequence[Row], figure: Any) -> None:
     axes.set(xlabel=f"{curve.over}, and the measured step", ylabel="share of the measured step (%)")
     axes.grid(axis="x", visible=False)
     legend_below(figure, handles, labels)
+
+
+def _in_order(name: str) -> str:
+    """So that batch 32 sorts before batch 128."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)

@@ -6,3 +6,4 @@ ranks=1,2
 
 mpibench sweep --launcher mpirun --oversubscribe --device cpu --ranks "$ranks" --steps 15 --warmup-steps 2 \
     --output "results/demo-$(date +%Y%m%d-%H%M%S)"
+echo "For the mpibench command in this shell: . .venv/bin/activate"

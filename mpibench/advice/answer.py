@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from mpibench.advice.critical_batch import CriticalBatch, critical_batch
+from mpibench.advice.critical_batch import CriticalBatch, critical_batch, learned_at_all
 from mpibench.advice.options import Option, Work, choose, options_of, why_not, work_for
 from mpibench.advice.question import Question
 from mpibench.advice.series import FURTHEST, Declined, Prediction, Series, series_of
@@ -84,11 +84,12 @@ def _answer(
     question: Question,
 ) -> Answer:
     family = [outlook.series for outlook in outlooks]
-    found = _learning(family[0].curve.baseline.first, batches)
-    work = work_for(family, question, found if isinstance(found, CriticalBatch) else None)
+    study, found = _learning(family[0].curve.baseline.first, batches)
+    fitted = found if isinstance(found, CriticalBatch) else None
+    work = work_for(family, question, fitted or (learned_at_all(study) if study else None))
     if obstacle := why_not(work, family[0].curve.baseline.first, question):
         return Answer(name, work, (), {}, obstacle)
-    if context.target and not work.learning:
+    if context.target and not fitted:
         missing = found or "no batch sweep of it was run with --epochs"
         return Answer(name, work, (), {}, f"the time to the target is unknown, as {missing}")
     options = options_of([(o.series, each) for o in outlooks for each in (*o.measured, *o.asked)], work)
@@ -97,7 +98,9 @@ def _answer(
     return Answer(name, work, options, *choose(options, question, context.cutoff))
 
 
-def _learning(run: Run, batches: Sequence[tuple[Study, CriticalBatch | str]]) -> CriticalBatch | str | None:
+def _learning(
+    run: Run, batches: Sequence[tuple[Study, CriticalBatch | str]]
+) -> tuple[Study | None, CriticalBatch | str | None]:
     """Speed that was measured on synthetic data goes with learning on real data, but not the reverse."""
 
     def network(each: Run) -> tuple[object, ...]:
@@ -105,9 +108,9 @@ def _learning(run: Run, batches: Sequence[tuple[Study, CriticalBatch | str]]) ->
 
     own = run.settings.get("dataset")
     fitting = [
-        (dataset != "synthetic", isinstance(found, CriticalBatch), n, found)
+        (dataset != "synthetic", isinstance(found, CriticalBatch), n)
         for n, (study, found) in enumerate(batches)
         if network(study.example) == network(run)
         and own in ("synthetic", dataset := study.example.settings.get("dataset"))
     ]
-    return max(fitting)[-1] if fitting else None
+    return batches[max(fitting)[-1]] if fitting else (None, None)

@@ -29,20 +29,28 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class CriticalBatch:
+class Learned:
+    """Which batches and rates of a sweep reached its target."""
+
     study: Study
-    fit: Fit
-    steps: Mapping[int, Sequence[float]]  # of each seed, by global batch, under the best rule there
-    recipes: Mapping[int, Run]  # a run of that rule
-    missed: Sequence[int]  # batches at which no rule reached the target
+    recipes: Mapping[int, Run]  # by global batch, a run of the best rule there
+    missed: Sequence[int]  # batches at which no rule did
 
     def covers(self, batch: int) -> bool:
         """A rule that held so far may break at the next doubling."""
-        too_large = min((each for each in self.missed if each > max(self.steps)), default=math.inf)
-        return min(self.steps) / 2 <= batch <= 2 * max(self.steps) and batch < too_large
+        too_large = min((each for each in self.missed if each > max(self.recipes)), default=math.inf)
+        return min(self.recipes) / 2 <= batch <= 2 * max(self.recipes) and batch < too_large
 
     def recipe(self, batch: int) -> Run:
         return self.recipes[min(self.recipes, key=lambda measured: abs(math.log(measured / batch)))]
+
+
+@dataclass(frozen=True)
+class CriticalBatch(Learned):
+    """And how soon."""
+
+    fit: Fit
+    steps: Mapping[int, Sequence[float]]  # of each seed, by global batch, under the best rule there
 
 
 def fit_critical_batch(steps: Mapping[int, Sequence[float]]) -> Fit:
@@ -82,10 +90,23 @@ def critical_batch(study: Study) -> CriticalBatch | str:
     steps = {size: steps[size] for size in sorted(steps.keys() - early)}
     if len(steps) >= LEAST_BATCHES:
         missed = sorted(tried - steps.keys() - early)
-        return CriticalBatch(study, fit_critical_batch(steps), steps, {b: recipes[b] for b in steps}, missed)
+        return CriticalBatch(study, {b: recipes[b] for b in steps}, missed, fit_critical_batch(steps), steps)
     target = f"{study.example.metric} {metric_value(study.example.metric, study.target)}"
     if not steps and not early:
         return f"no batch size reached {target} with all its seeds; change --target, or train for longer"
     fix = "raise --target, or evaluate sooner with a smaller --epoch-size" if early else "sweep more of them"
     needed = f"it takes {LEAST_BATCHES} batch sizes that reach {target} after their first evaluation"
     return f"{needed}, and {len(steps)} did; {fix}"
+
+
+def learned_at_all(study: Study) -> Learned | None:
+    """For a sweep that is too small to fit. It says nothing unless some batch or rule missed the target."""
+    batches = [batch for line in study.lines for batch in line.batches]
+    good = [batch for batch in batches if all(steps_to(study.target, run) for run in batch.seeds)]
+    if not 0 < len(good) < len(batches):
+        return None
+    good.sort(
+        key=lambda batch: study.better(statistics.fmean(run.epochs.metric[-1] for run in batch.seeds), 0)
+    )
+    recipes = {batch.global_batch_size: batch.seeds[0] for batch in good}
+    return Learned(study, recipes, sorted({batch.global_batch_size for batch in batches} - recipes.keys()))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from mpibench.advice.critical_batch import CriticalBatch
+from mpibench.advice.critical_batch import CriticalBatch, Learned
 from mpibench.advice.duration import Overheads, epoch_samples
 from mpibench.advice.question import Question
 from mpibench.advice.series import Z90, Prediction, Series
@@ -21,7 +21,7 @@ class Work:
 
     epochs: float | None
     epoch_size: int | None
-    learning: CriticalBatch | None = None  # which batches and rates learn; and, with no epochs, how soon
+    learning: Learned | None = None  # which batches and rates learn; and, with no epochs, how soon
 
     def describe(self, run: Run) -> str:
         if self.learning and not self.epochs:
@@ -102,12 +102,13 @@ class Option:
         return run.joules() / run.seconds() / run.world_size * self.ranks * self.training_seconds
 
 
-def work_for(family: Sequence[Series], question: Question, learning: CriticalBatch | None) -> Work:
+def work_for(family: Sequence[Series], question: Question, learning: Learned | None) -> Work:
     runs = [run for series in family for point in series.curve.points for run in point.runs]
     example = learning.study.example if learning else runs[0]
     size = question.epoch_size or epoch_samples(example)
     if learning:
-        return Work(question.epochs, size, learning)
+        as_swept = None if isinstance(learning, CriticalBatch) else example.settings.get("epochs") or 1
+        return Work(question.epochs or as_swept, size, learning)
     longest = max(run.settings.get("epochs") or 0 for run in runs)
     if not runs[0].counts_samples:  # its time can be stretched only if it says how many epochs that was
         return Work(longest and (question.epochs or longest), None)
@@ -158,7 +159,7 @@ def _option(series: Series, prediction: Prediction, work: Work) -> Option | None
     to_target = work.learning and not work.epochs
     if work.learning and not (batch and per_epoch and run.counts_samples and work.learning.covers(batch)):
         return None
-    if work.learning and per_epoch and to_target:
+    if isinstance(work.learning, CriticalBatch) and per_epoch and to_target:
         amount = work.learning.fit.steps(batch) * batch
         epochs, doubt = amount / per_epoch, math.hypot(doubt, work.learning.fit.error)
         asked_epochs = epochs * math.exp(Z90 * work.learning.fit.error)

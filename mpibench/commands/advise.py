@@ -1,6 +1,7 @@
 """Predict the sizes that were not measured, and say what to request, with a script to submit."""
 
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -43,6 +44,7 @@ def main(argv: Sequence[str]) -> int:
             why = "Give the results of one training, or see --json" if scripts else "The findings say why"
             raise BadInput(f"--script writes one recommendation, and there are {len(scripts)}. {why}.")
         write_file(given.script, scripts[0][1])
+        print(f"Wrote {given.script}", file=sys.stderr if given.json else sys.stdout)
     return 0
 
 

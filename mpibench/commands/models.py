@@ -35,7 +35,9 @@ def main(argv: Sequence[str]) -> int:
         Column("sizes", "sizes", lambda sizes: " ".join(f"{k}={v}" for k, v in sizes.items()), numeric=False),
     ]
     note = "FLOPs are those of training: two per multiply-add, and a backward pass as two forward passes."
-    text.print_table(Table("models", "Models", columns, rows, [note]))
+    unbuilt = any(row["parameters"] is None for row in rows)
+    native = ["A PyTorch or Keras network is not built here; a run reports its parameters."] * unbuilt
+    text.print_table(Table("models", "Models", columns, rows, [note, *native]))
     return 0
 
 

@@ -19,9 +19,9 @@ def main(argv: Sequence[str]) -> int:
     add(
         "--output",
         type=Path,
-        default=Path("results"),
+        default=Path("tuning"),
         metavar="DIR",
-        help="gets a new folder (default: results)",
+        help="gets a new folder (default: tuning)",
     )
     add("--json", action="store_true", help="print one JSON object instead of tables")
     add_site_flags(parser)

@@ -16,6 +16,7 @@ from mpibench.launching import detect_launch
 from mpibench.progress import Progress
 from mpibench.rank.training.loop import Evaluation
 from mpibench.rank.training.plan import Plan
+from mpibench.rank.training.precision import relative_error
 from mpibench.rank.training.stopwatch import Stopwatch
 from mpibench.results.run import INVALIDATING, Run
 from mpibench.wording import count, number, quality
@@ -125,6 +126,15 @@ def _figures(run: Run) -> dict[str, str]:
             f"{ranks.gpu_utilisation.mean():.0%} busy at {number(ranks.gpu_clock_hertz.mean() / 1e6)} MHz "
             f"and {number(ranks.gpu_power_watts.mean())} W; "
             f"at most {number(ranks.peak_device_bytes.max() / 1e9)} GB"
+        )
+    if (
+        run.settings.get("until_error")
+        and run.measured_steps < run.settings["steps"]
+        and run.status == "complete"
+    ):
+        error = relative_error(run.measured(run.steps.seconds)[0])
+        lines["stopped"] = (
+            f"after {run.measured_steps:,} measured steps, with the step known to within {error:.1%}"
         )
     if link := run.topology.get("link"):
         lines["link"] = f"{link}; {run.exchange.get('transport', 'unknown transport')}"

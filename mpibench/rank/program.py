@@ -2,6 +2,7 @@
 
 import gc
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from mpibench.backends import Trainer, exchange_class
+from mpibench.errors import OUT_OF_MEMORY, BadInput
 from mpibench.progress import Progress
 from mpibench.rank import console
 from mpibench.rank.assembly import Assembly, assemble
@@ -58,11 +60,26 @@ def _trainer(job: Assembly) -> Trainer:
     with setup.world.together():
         job.backend.configure(setup)
     exchange_class(setup).start(setup)
-    with setup.world.together(), job.blaming_model():
+    with setup.world.together(), _explaining_input(job), job.blaming_model():
         trainer: Trainer = job.backend.make_trainer(setup)
         trainer.rehearse(job.feed.held_out_batch((0, np.zeros(2, int))))
     trainer.connect()
     return trainer
+
+
+@contextmanager
+def _explaining_input(job: Assembly) -> Iterator[None]:
+    """A network of the framework's own layers fails on the wrong input without passing a line of its file."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if job.model.built_in or re.search(OUT_OF_MEMORY, str(error)):
+            raise
+        shape, cause = job.setup.workload.task.shapes[0][0], str(error).strip()
+        images = " An image's shape is (height, width, channels)." * (len(shape) == 3)
+        raise BadInput(
+            f"{job.model.path}: the network fails on samples of shape {shape}.{images}\n{cause}"
+        ) from None
 
 
 def _control(job: Assembly, trainer: Trainer, timer: SnapshotTimer) -> Control:

@@ -137,7 +137,11 @@ def traits_of(run: Run, clock: Clock) -> Traits:
     traits |= {f"knob {name}": value for name, value in settings.get("knobs", {}).items()}
     traits |= {f"{name} version": v for name, v in run.software.items() if name not in _NEUTRAL_SOFTWARE}
     swept = run.environment.get(RECORD_VARIABLE, "").split(",")
-    traits |= {n: v for n, v in run.environment.items() if n in swept or not _NEUTRAL_VARIABLES.match(n)}
+    # A variable that says what tuning would have set anyway, as in an advised script, changes nothing.
+    own = {
+        n for n, v in run.environment.items() if not _NEUTRAL_VARIABLES.match(n) and run.tuning.get(n) != v
+    }
+    traits |= {n: v for n, v in run.environment.items() if n in swept or n in own}
     traits["shared_nodes"] = run.scheduler.get("exclusive") is False or None
     if settings.get("data_mode") == "stream":
         traits |= {

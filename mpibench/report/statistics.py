@@ -50,7 +50,8 @@ def verdict(speed: Estimate, name: str, other: str) -> str:
     if speed.low is None or speed.high is None:
         return f"{name} is {change:.1%} {word} than {other}, but without repeats that may be chance"
     if speed.low <= 1 <= speed.high:
-        reach = speed.high / speed.value - 1
+        if (reach := speed.high / speed.value - 1) > 1:
+            return f"no detectable difference between {name} and {other}; the repeats are too few or noisy"
         shown = f"{reach:.1%}" if reach < 0.01 else f"{reach:.0%}"
         return f"no detectable difference between {name} and {other}; these repeats could have seen {shown}"
     least, most = sorted(100 * abs(end - 1) for end in (speed.low, speed.high))

@@ -101,4 +101,7 @@ def topology_of(saved: str | None, machine: Machine) -> Topology:
     raise BadInput(f"it is not known how the GPUs of {machine.name} are wired. To tell, {_SAVE}")
 
 
-_SAVE = 'save `nvidia-smi topo -m` from one whole node, and put topology = "FILE" in the site profile.'
+_SAVE = (
+    "save `nvidia-smi topo -m` from one whole node, and pass it with --topology FILE. If the site profile "
+    "has it under a target, pass --target NAME."
+)

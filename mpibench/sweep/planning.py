@@ -12,6 +12,7 @@ from mpibench.sweep.link_axis import links_are_of_gpus, placed
 from mpibench.sweep.machine import Machine, describe_machine, in_allocation
 from mpibench.sweep.point import Point, make_point
 from mpibench.sweep.site import Launcher, Site, Target
+from mpibench.wording import count
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,11 @@ class Planner:
             )
         if any(p.machine.gpus and not p.uses_gpus and "device" not in p.values for p in points):
             notes.insert(0, "The nodes have GPUs, but this sweep runs on CPUs. --device cuda asks for GPUs.")
-        return notes[:3] + [f"Nor do {len(notes) - 3} more points fit this machine."] * (len(notes) > 3)
+        if self.launcher == "mpirun" and any(p.machine.is_this_one and p.target.partition for p in points):
+            notes.insert(
+                0, "This is planned for mpirun on this machine. --launcher sbatch plans for the partition."
+            )
+        return notes[:3] + [f"The same holds for {count(len(notes) - 3, 'more point')}."] * (len(notes) > 3)
 
     def _where(self, values: Values, keys: Sequence[str]) -> str:
         sizes = [

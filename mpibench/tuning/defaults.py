@@ -11,6 +11,7 @@ def tuned_defaults(situation: Situation, so_far: Knobs) -> Knobs:
         return {}
     knobs: dict[str, float] = {
         "keep_memory": 1,
+        "huge_pages": 1,
         "fused_optimizer": 1,
         "onednn": int(platform.machine() == "x86_64"),
         "channels_last": int(situation.images == "tree"),  # a user's network may call view() on its images

@@ -21,7 +21,7 @@ from mpibench.report.text import harmless
 from mpibench.results.run import Run
 from mpibench.tuning.knobs import KNOBS, variables_of
 from mpibench.tuning.search import Search
-from mpibench.wording import count
+from mpibench.wording import count, duration
 
 _TIMES = "{:.2f}×".format
 
@@ -39,7 +39,9 @@ class Findings:
         else:
             findings.append("no change beat the defaults, so they are the winner.")
         if self.search.untried:
-            findings.append(f"the budget left no time for {', '.join(self.search.untried)}.")
+            budget, untried = self.search.budget, self.search.untried
+            needed = duration(budget.seconds + 2 * len(untried) * max(budget.launch_seconds))
+            findings.append(f"the budget left no time for {', '.join(untried)}; about {needed} would do.")
         return Section(
             "Tuning",
             [words[0].upper() + words[1:] for words in findings],

@@ -17,6 +17,7 @@ class Ending(NamedTuple):
     exit_code: int = 1
     detail: str = ""  # a traceback
     out_of_reach: bool = False  # some rank has no sentinel that would end it
+    killed: bool = False  # from outside
 
 
 def announce(ending: Ending) -> None:

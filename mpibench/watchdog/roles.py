@@ -101,7 +101,7 @@ class Leader(Alone):
             else:
                 channel.send(here=True)
         if not self._released:
-            await self.report(Ending(f"rank {rank} on {host} {_LOST}", out_of_reach=True))
+            await self.report(Ending(f"rank {rank} on {host} {_LOST}", out_of_reach=True, killed=True))
 
 
 class Follower(Alone):
@@ -150,7 +150,7 @@ class Follower(Alone):
         if decided:
             self.end(decided)
         elif not self._released:
-            await self._without_leader(Ending(f"rank 0 on {self._leaders_host} {_LOST}"))
+            await self._without_leader(Ending(f"rank 0 on {self._leaders_host} {_LOST}", killed=True))
 
     async def _without_leader(self, ending: Ending) -> None:
         speaks = self._wait_seconds is not None

@@ -19,7 +19,7 @@ from mpibench.watchdog.ward import Ward
 
 _LOOK_SECONDS = 0.5
 _CONNECT_SECONDS = 10
-_EXIT_SECONDS = 5  # after a signal
+_EXIT_SECONDS, _GRACE_SECONDS = 5, 120  # after a signal
 # When a rank dies, its neighbours' libraries raise errors of their own. The death must be heard first.
 _EXCEPTION_WAITS_SECONDS = 0.3
 _INTERRUPTED = 3
@@ -94,10 +94,8 @@ class Sentinel:
         if self._told.get("finished"):
             self._decide(None)
         elif not self._outcome.done():
-            cause, from_outside = self._ward.cause_of_death()
-            # After a signal, a kill is the launcher's, which says so itself.
-            expected = from_outside and time.monotonic() - self._signalled < 120
-            await self._role.report(Ending("" if expected else f"{self._ward.name} {cause}."))
+            cause, killed = self._ward.cause_of_death()
+            await self._role.report(Ending(f"{self._ward.name} {cause}.", killed=killed))
 
     def _on_signal(self, signals: int) -> None:
         if not (numbers := os.read(signals, 64)):
@@ -124,6 +122,10 @@ class Sentinel:
     async def _end(self, ending: Ending) -> None:
         if isinstance(self._role, Leader):
             self._role.tell(decided=ending.exit_code)
+        if ending.killed and time.monotonic() - self._signalled < _GRACE_SECONDS:
+            ending = ending._replace(
+                message=""
+            )  # the launcher has followed its signal up, and says so itself
         result = self._told.get("result")
         kept = f"\n  The steps up to the last snapshot are in {result}" if result and ending.message else ""
         announce(ending._replace(message=ending.message + kept))

@@ -147,3 +147,14 @@ def test_the_script_is_accepted_and_trains_as_was_measured(slurm):
         7,
     )
     assert (run.environment["OMP_WAIT_POLICY"], run.batch_size) == ("passive", 8)
+
+
+def test_a_sweep_too_small_to_fit_never_recommends_what_did_not_learn(advise):
+    curves = {(10, "none"): [0.7, 0.8], (40, "none"): [0.5, 0.7], (40, "linear"): [0.7, 0.8]}
+    curves |= {(160, "none"): [0.4, 0.6], (160, "linear"): [0.1, 0.1]}
+    runs = [learned(batch, rule, 0, metric) for (batch, rule), metric in curves.items()]
+    runs += [learned(20, "linear", 0, [0.79, 0.8])]
+    options = [row for row in advise(runs, "--epoch-size", 1000)["options"] if row["ranks"] == 1]
+    assert {row["batch_size"]: row["learning_rate"] for row in options} == pytest.approx(
+        {10: 0.1, 20: 0.2, 40: 0.4}
+    )

@@ -1,5 +1,6 @@
 import pytest
 
+from mpibench import api
 from mpibench.report.content import Context
 from mpibench.report.curves import labelled_curves
 from mpibench.report.scaling_plot import boundaries
@@ -147,3 +148,9 @@ def test_one_size_under_two_links_never_lies_twice_on_a_curve():
         planted(n, topology={"link_within_nodes": link}) for n, link in [(2, "PIX"), (2, "SYS"), (4, "SYS")]
     ]
     assert sorted(rows([planted(1), *runs], "ranks")) == [(1,), (1,), (2,), (2,), (4,)]
+
+
+def test_a_variable_that_says_what_tuning_sets_anyway_keeps_a_run_on_its_curve():
+    tuned = {"HOROVOD_CYCLE_TIME": "5"}
+    runs = [planted(1, tuning=tuned), planted(2, tuning=tuned, environment=tuned)]
+    assert [row["speedup"] for row in api.report(runs).tables["scaling"]] == [1, 2]

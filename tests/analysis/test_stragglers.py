@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from mpibench import api
 from tests.support.runs import planted, with_phases, with_ranks
 from tests.support.studies import findings, rows
 
@@ -62,3 +63,10 @@ def test_a_shared_core_and_a_busy_sibling_are_each_evidence():
     assert "other work took 50% of its CPUs" in shared
     assert "250 involuntary switches" in shared
     assert "sibling hyperthreads outside the job were 90% busy" in sibling
+
+
+def test_a_report_on_mostly_disturbed_launches_ends_by_saying_so():
+    busy = [
+        with_ranks(planted(n), cpu_seconds=4.0, cpus_busy_seconds=10.0, cpus=list("01")[:n]) for n in (1, 2)
+    ]
+    assert "Other work took the ranks' CPUs in 2 of 2 launches" in api.report(busy).findings[-1]

@@ -112,3 +112,17 @@ def test_cpu_kernels_decides_whether_onednn_convolves(shell, framework, kernels,
         QUICK, f"--framework {framework} --sync none --cpu-kernels {kernels}", env={"ONEDNN_VERBOSE": "1"}
     )
     assert (",exec,cpu,convolution," in done.ok().out) == used
+
+
+@pytest.mark.parametrize(
+    ("model", "size"),
+    [("dcgan", {"resolution": 16, "width": 16}), ("resnet56", {"blocks": 1}), ("lenet", {})],
+)
+def test_the_layout_of_images_changes_an_update_only_by_rounding(model, size):
+    updates = []
+    for layout in (0, 1):
+        trainer = make_trainer("torch", model, size=size, optimizer="sgd", knobs={"channels_last": layout})
+        start = [weights.copy() for weights in trainer.weights()]
+        trainer.step(synthetic_batches(trainer._setup.workload.task, 8), 0.1)
+        updates.append([after - before for after, before in zip(trainer.weights(), start, strict=True)])
+    assert distance(*updates) < 1e-3

@@ -102,7 +102,7 @@ from mpibench.comm.timing import time_collective
 from mpibench.rank.world import World
 
 carrier, tensor = MpiCarrier(World(MPI.COMM_WORLD), None, None), torch.ones(3)
-sum_in_place(MPI.COMM_WORLD, tensor, in_pieces=False)
+sum_in_place(MPI.COMM_WORLD, tensor, piece_bytes=0)
 assert tensor.tolist() == [2, 2, 2] and mpi_is_cuda_aware()
 for carrier.staged in (False, True):
     for name in ("allreduce", "broadcast", "allgather"):

@@ -9,7 +9,7 @@ import pytest
 
 from mpibench.bundled import bundled_files
 from tests.data.writers import write_mnist
-from tests.support.needs import need_fashion_mnist
+from tests.support.needs import ROOT, need_fashion_mnist
 from tests.support.shell import words
 
 FRAMEWORKS = ["torch", "tensorflow"]
@@ -41,12 +41,12 @@ def test_synthetic_data_can_be_learned(shell):
     assert sparse.epochs.metric[-1] > 0.9
 
 
-def test_the_gan_draws_nearer_to_real_images(shell):
-    gan = "--model dcgan --size resolution=16,width=16 --batch-size 32 --epochs 1"
-    lengths = ["--lr 1e-12 --epoch-size 640", "--lr 0.002 --epoch-size 9600"]
-    untrained, trained = shell.train_each([words(need_fashion_mnist(), gan, length) for length in lengths])
-    assert trained.epochs.metric[0] < 0.75 * untrained.epochs.metric[0]
-    assert trained.samples.shape == (64, 16, 16, 3)
+def test_a_gan_draws_nearer_to_real_images(shell):
+    gan = [*need_fashion_mnist(), "--model", ROOT / "tests/models/small_gan.py", "--epochs", 1]
+    lengths = ["--lr 1e-12 --epoch-size 640", "--epoch-size 16000"]
+    untrained, trained = shell.train_each([words(gan, length) for length in lengths])
+    assert trained.epochs.metric[0] < 0.5 * untrained.epochs.metric[0]
+    assert trained.samples.shape == (64, 16, 16, 1)
     shell.mpibench("report . --html page.html").ok()
     assert "data:image/png" in (shell.folder / "page.html").read_text()
 

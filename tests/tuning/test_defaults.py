@@ -12,7 +12,7 @@ from mpibench.settings import Settings
 from mpibench.tuning.knobs import KNOBS, Situation, variables_of
 from tests.support.shell import QUICK
 
-ANY_CPU = {"keep_memory", "fused_optimizer", "sum"}
+ANY_CPU = {"keep_memory", "huge_pages", "fused_optimizer", "sum"}
 WAITING = {"yield", "cycle_ms", "fusion_mib"}
 
 
@@ -26,7 +26,9 @@ def changed(settings=None, *, on_gpu=False, network="shared memory", sync="horov
 
 @pytest.fixture(autouse=True)
 def _no_variables(monkeypatch):
-    for name in [name for name in os.environ if name.startswith(("OMPI_MCA", "HOROVOD", "MALLOC", "TF_"))]:
+    for name in [
+        name for name in os.environ if name.startswith(("OMPI_MCA", "HOROVOD", "MALLOC", "TF_", "THP_"))
+    ]:
         monkeypatch.delenv(name)
 
 
@@ -37,7 +39,7 @@ def _no_variables(monkeypatch):
         ({"images": "tree"}, ANY_CPU | WAITING | {"channels_last"}),
         ({"images": "native"}, ANY_CPU | WAITING),
         ({"network": "tcp"}, ANY_CPU | WAITING | {"duplex_tcp", "piece_kib"}),
-        ({"sync": "mpi"}, {"keep_memory", "fused_optimizer", "yield", "piece_kib"}),
+        ({"sync": "mpi"}, ANY_CPU - {"sum"} | {"yield", "piece_kib"}),
         ({"network": "fabric"}, ANY_CPU | {"duplex_tcp"}),
         ({"on_gpu": True, "images": "tree"}, set()),
     ],

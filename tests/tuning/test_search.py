@@ -72,13 +72,13 @@ def test_a_machine_that_speeds_up_makes_no_winner_and_a_failed_launch_stops_noth
 )
 def test_what_cannot_be_tuned_is_refused_before_any_launch(shell, arguments, message):
     assert message in shell.mpibench("tune", arguments).refusal()
-    assert not (shell.folder / "results").exists()
+    assert not (shell.folder / "tuning").exists()
 
 
 @pytest.mark.quiet
 def test_the_winner_is_confirmed_on_fresh_launches_and_its_profile_and_lines_work(shell):
     point = "--launcher mpirun --ranks 2 --model lenet --batch-size 8 --steps 3 --sync mpi"
-    fixed = "--knobs yield=1,keep_memory=1,channels_last=1,piece_kib=512"
+    fixed = "--knobs yield=1,keep_memory=1,huge_pages=1,channels_last=1,piece_kib=512"
     found = json.loads(shell.mpibench("tune --json --budget 30s", point, fixed).ok().out)
     profile = Path(found["profile"])
     stock, *_, winner = found["confirmation"]

@@ -105,3 +105,14 @@ def test_a_native_network_may_leave_parameters_unused_under_every_exchange(shell
         [f"--model net.py --steps 2 --sync {s}" for s in ("horovod", "mpi", "ddp")], ranks=2
     )
     assert [run.steps.loss[-1] for run in runs] == pytest.approx([runs[0].steps.loss[-1]] * 3, abs=1e-6)
+
+
+def test_a_network_that_cannot_take_its_input_is_refused_with_that_inputs_shape(shell):
+    (shell.folder / "net.py").write_text(
+        "import torch\nfrom mpibench.workload import Classification, Workload\n"
+        "def workload(): return Workload(Classification((3, 8, 8), 2), lambda: torch.nn.Conv2d(3, 2, 8))"
+    )
+    assert (
+        "shape (3, 8, 8). An image's shape is (height, width, channels)"
+        in shell.attempt("--model net.py").refusal()
+    )

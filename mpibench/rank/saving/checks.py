@@ -38,7 +38,7 @@ def check_run(run: Run) -> dict[str, str]:
     if run.status == "complete" and (run.seconds() < SHORT_SECONDS or run.measured_steps < SHORT_STEPS):
         flags["short_window"] = (
             f"only {count(run.measured_steps, 'step')} and {run.seconds():.2g} s were measured; "
-            f"a steady rate takes at least {SHORT_STEPS} steps and {SHORT_SECONDS:g} s"
+            f"a steady rate takes both {SHORT_STEPS} steps and {SHORT_SECONDS:g} s, so raise --steps"
         )
     gpus = [uuid for uuid in run.ranks.gpu_uuid if uuid]
     if len(set(gpus)) < len(gpus):

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -40,6 +41,9 @@ class DdpExchange(Exchange):
     def attach(self) -> None:
         self.library = "nccl" if self.setup.gpu else "gloo"
         tuning = self.setup.tuning
+        warnings.filterwarnings(
+            "ignore", "`broadcast_buffers` is deprecated"
+        )  # its successor needs torch 2.13
         self._ddp = torch.nn.parallel.DistributedDataParallel(
             self.loss,
             broadcast_buffers=False,  # batch norm stays per rank, as under the other exchanges
