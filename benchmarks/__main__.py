@@ -12,11 +12,11 @@ from mpibench.rank.saving.provenance import processor_name
 
 PARTS = training.PARTS | overheads.PARTS | {"comm": collectives.against_c}
 # More where a launch is short, or a margin narrow.
-ROUNDS = {"fcn5": 9, "link": 5, "one-rank": 5, "harness": 5, "start-up": 5, "comm": 12}
+ROUNDS = {"fcn5": 7, "one-rank": 4, "start-up": 5, "comm": 8}
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
-parser.add_argument("--rounds", type=int, metavar="N", help="launches of each (default: 3 to 12, by part)")
+parser.add_argument("--rounds", type=int, metavar="N", help="launches of each (default: 3 to 8, by part)")
 arguments = parser.parse_args()
 if (unknown := set(arguments.parts) - PARTS.keys()) or (
     arguments.rounds is not None and arguments.rounds < 2

@@ -16,7 +16,7 @@ def map_counters(descriptor: int) -> memoryview:
 @cache
 def own_file() -> int:
     descriptor = memory_file()
-    os.ftruncate(descriptor, _BYTES)
+    os.write(descriptor, bytes(_BYTES))  # a sparse file would crash on a full /dev/shm, and not raise
     return descriptor
 
 
@@ -44,3 +44,11 @@ def beat() -> None:
 def step_done(steps: int) -> None:
     advance()
     _own()[STEPS] = steps
+
+
+class BeatOnImport:
+    """For sys.meta_path. Frameworks import much of themselves late, which is slow on a shared disk."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        beat()

@@ -123,9 +123,8 @@ class Sentinel:
         if isinstance(self._role, Leader):
             self._role.tell(decided=ending.exit_code)
         if ending.killed and time.monotonic() - self._signalled < _GRACE_SECONDS:
-            ending = ending._replace(
-                message=""
-            )  # the launcher has followed its signal up, and says so itself
+            # The launcher has followed its signal up, and says so itself.
+            ending = ending._replace(message="")
         result = self._told.get("result")
         kept = f"\n  The steps up to the last snapshot are in {result}" if result and ending.message else ""
         announce(ending._replace(message=ending.message + kept))

@@ -49,6 +49,7 @@ class Watch:
         for number in STOP_SIGNALS:
             signal.signal(number, self._on_signal)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        sys.meta_path.insert(0, pulse.BeatOnImport())
         os.register_at_fork(after_in_child=self._forget)
         threading.Thread(target=self._listen, name="mpibench-watch", daemon=True).start()
 

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from array import array
 from typing import Any
 
 import numpy as np
@@ -29,18 +30,13 @@ class Recording:
     def __init__(
         self, job: Assembly, trainer: Trainer, loop: Loop, meters: Meters, earlier: History | None
     ) -> None:
-        self._job, self._trainer, self._loop, self._meters, self._earlier = (
-            job,
-            trainer,
-            loop,
-            meters,
-            earlier,
-        )
+        self._job, self._trainer, self._loop, self._meters = job, trainer, loop, meters
+        self._earlier = earlier
         self._world, self._watch = job.setup.world, job.preparation.watch
         self._started = earlier.started if earlier else provenance.started()
         self._warmup = [*(earlier.warmup if earlier else ()), (loop.done, loop.window_opens)]
         self._description = describe_run(job, trainer) if self._world.rank == 0 else {}
-        self._rates: list[float] = []
+        self._rates = array("d")
         self._complaints: set[str] = set()
         self._row = job.wiring.row | {
             "startup_seconds": provenance.process_seconds(),
@@ -103,7 +99,7 @@ class Recording:
         for first, end in self._warmup:
             warmup[first:end] = True
         if world.rank == 0:
-            self._rates += map(job.plan.learning_rate, range(len(self._rates), steps))
+            self._rates.extend(map(job.plan.learning_rate, range(len(self._rates), steps)))
         return gather_run(
             world,
             status=status,
