@@ -17,7 +17,7 @@ demo: install
 	bash launch/demo.sh
 
 test: install
-	.venv/bin/pytest -n 2 --dist worksteal -m 'not quiet' $(PYTEST_FLAGS) $(NONE_CHOSEN)
+	.venv/bin/pytest -n 3 --dist worksteal -m 'not quiet' $(PYTEST_FLAGS) $(NONE_CHOSEN)
 	.venv/bin/pytest -m quiet $(PYTEST_FLAGS) $(NONE_CHOSEN)
 
 test-quick: .venv/.packages

@@ -10,6 +10,8 @@ from tests.support import cluster, gpus  # noqa: E402
 from tests.support.needs import lacking  # noqa: E402
 from tests.support.shell import Shell  # noqa: E402
 
+os.environ["OMP_WAIT_POLICY"] = "passive"  # tests run side by side, and threads that spin would starve them
+
 _WITH_FRAMEWORKS = ("backends", "benchmarks", "models")
 
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)

@@ -40,10 +40,13 @@ def signalled(shell, name, step, *flags, ranks=2):
 @pytest.mark.parametrize(("framework", "output"), [("torch", "out/run.h5"), ("tensorflow", "out")])
 def test_a_requeued_run_resumes_to_the_same_loss_curve_in_the_same_file(shell, framework, output):
     unbroken = shell.train(FLAGS, f"--framework {framework}", ranks=2)
-    flags = f"--framework {framework} --checkpoint state --snapshot-seconds 0.001 --output {output}"
+    flags = f"--framework {framework} --checkpoint state --output {output}"
     assert "The same command resumes it" in signalled(shell, "SIGTERM", 13, flags).refusal(code=3)
     if framework == "torch":
-        assert "resuming after 14 steps" in signalled(shell, "SIGKILL", 27, flags).out
+        assert (
+            "resuming after 14 steps"
+            in signalled(shell, "SIGKILL", 27, flags, "--snapshot-seconds 0.001").out
+        )
     shell.attempt(FLAGS, flags, ranks=2).ok()
 
     (resumed,) = map(read_run, (shell.folder / "out").glob("*.h5"))

@@ -7,7 +7,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from mpibench.launching import detect_launch
+from mpibench.watchdog.watch import start_watch
+
 MODELS = {name: Path(__file__).with_name(f"faulty_{name}_model.py") for name in ("torch", "tensorflow")}
+TIMEOUT = 3
 _STEP = 30
 _steps = 0
 
@@ -37,6 +41,9 @@ def strike(moment):
     _steps += moment == "step"
     kind, rank, when = os.environ.get("FAULT", "none -1 never").split()
     own = os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("SLURM_PROCID", "0")
+    if os.environ.get("HASTE") and (_steps == 2 or moment == when == "import"):
+        # Only now, as a --timeout this short would not let a framework start on a busy machine.
+        start_watch(detect_launch(os.environ))._send(timeout=TIMEOUT)
     if (own, moment) == (rank, when) and _steps == _STEP * (moment == "step"):
         Path("struck").write_text(str(time.monotonic()))
         _FAULTS.get(kind, lambda: os.kill(os.getpid(), getattr(signal, kind)))()

@@ -9,24 +9,27 @@ import time
 import pytest
 
 from mpibench.results.hdf5 import read_run
-from tests.support.faults import MODELS, processes_in, wait_until
+from tests.support.faults import MODELS, TIMEOUT, processes_in, wait_until
 from tests.support.needs import ROOT, need_modules
 from tests.support.shell import TRAIN, Done
 
 # srun is not given --kill-on-bad-exit, which would do half of the work.
-LAUNCHERS = {"srun": "srun -N 2 -n 2", "mpirun": "mpiexec -n 2 --host n1,n2 --bind-to none -x FAULT"}
-TIMEOUT = 6  # long enough for a framework to start on a busy machine
+LAUNCHERS = {"srun": "srun -N 2 -n 2", "mpirun": "mpiexec -n 2 --host n1,n2 --bind-to none -x FAULT -x HASTE"}
 ENDLESS = "--steps 1000000 --epoch-size 100000 --batch-size 2 --threads 1 --snapshot-seconds 0.05"
 
 
-def job(shell, launcher, sync, fault="none -1 never", meanwhile=None, more=""):
+def job(shell, launcher, sync, fault="none -1 never", meanwhile=None, more="", haste=False):
     """Returns how it ended, and the seconds from the fault to then."""
     framework, _, sync = sync.rpartition(" ")
     framework = framework or "torch"
     need_modules(framework, *{"horovod"} & {sync})
     flags = f"{ENDLESS} --framework {framework} --sync {sync} --output run.h5 {more} --model"
     with shell.start(
-        LAUNCHERS.get(launcher, launcher), TRAIN, flags, MODELS[framework], env={"FAULT": fault}
+        LAUNCHERS.get(launcher, launcher),
+        TRAIN,
+        flags,
+        MODELS[framework],
+        env={"FAULT": fault, "HASTE": "1" * haste},
     ) as process:
         if meanwhile:
             meanwhile(process)
@@ -100,7 +103,7 @@ def test_a_failed_rank_is_named_and_ends_the_job_within_ten_seconds(
     ],
 )
 def test_the_watchdog_names_the_rank_that_is_behind(slurm, launcher, rank, sync, fault, why):
-    done, seconds = job(slurm, launcher, sync, f"{fault} {rank} step", more=f"--timeout {TIMEOUT}")
+    done, seconds = job(slurm, launcher, sync, f"{fault} {rank} step", haste=True)
     first, *rest = message(done).splitlines()
     assert first.startswith(f"rank {rank} on n{rank + 1} made no progress for {TIMEOUT} s"), done.err
     assert why in first
@@ -111,13 +114,13 @@ def test_the_watchdog_names_the_rank_that_is_behind(slurm, launcher, rank, sync,
 
 
 def test_the_watchdog_covers_loading_the_model(slurm):
-    done, _ = job(slurm, "srun", "mpi", "sleep 1 import", more=f"--timeout {TIMEOUT}")
+    done, _ = job(slurm, "srun", "mpi", "sleep 1 import", haste=True)
     assert re.match(r"rank 1 on n2 made no progress.* while loading: it is at support/faults", message(done))
 
 
 def test_the_watchdog_covers_a_rank_that_never_starts(slurm):
     late = ["sh", "-c", '[ "$SLURM_PROCID" = 1 ] && exec sleep 600; exec "$@"', "sh"]
-    done = slurm.run(LAUNCHERS["srun"], late, TRAIN, "--timeout 2", timeout=60)
+    done = slurm.run(LAUNCHERS["srun"], late, TRAIN, "--timeout 4", timeout=60)
     assert "while waiting for all ranks to start MPI" in message(done)
     assert done.code
     assert wait_until(lambda: not processes_in(slurm.folder), 10)
@@ -127,7 +130,7 @@ def test_the_watchdog_covers_a_rank_that_never_starts(slurm):
 def test_a_cut_link_ends_the_job(slurm, two_nodes, launcher, sync):
     try:
         cut = after_a_snapshot(slurm, lambda _: two_nodes.connect(False))
-        done, _ = job(slurm, launcher, sync, meanwhile=cut, more=f"--timeout {TIMEOUT}")
+        done, _ = job(slurm, launcher, sync, meanwhile=cut, haste=True)
     finally:
         two_nodes.connect(True)
     first, *others = re.findall("mpibench: error: (.*)", done.err)  # each side of a cut may give its view
@@ -260,7 +263,7 @@ def test_a_thread_that_holds_up_the_exit_is_a_hang_too(shell):
     flags = model_with(
         shell, "import threading, time; threading.Thread(target=time.sleep, args=[600]).start()"
     )
-    assert "while exiting" in shell.attempt(flags, f"--timeout {TIMEOUT}", timeout=60).refusal(code=1)
+    assert "while exiting" in shell.attempt(flags, "--timeout 8", timeout=60).refusal(code=1)
     assert read_run(shell.folder / "run.h5").status == "complete"
 
 
