@@ -59,7 +59,8 @@ def words(*arguments):
 class Shell:
     def __init__(self, folder, prefix=(), environment=None):
         self.folder, self._prefix, self._names = folder, list(prefix), itertools.count()
-        ours = ("SLURM_", "MPIBENCH_", "OMP_NUM", "OMP_PROC", "OMP_PLACES")
+        # An installed package has its bytecode, so a checkout must get it too.
+        ours = ("SLURM_", "MPIBENCH_", "OMP_NUM", "OMP_PROC", "OMP_PLACES", "PYTHONDONTWRITEBYTECODE")
         outside = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
         own = {"PATH": search_path(), "CUDA_VISIBLE_DEVICES": "", "MPIBENCH_CACHE": str(folder / "cache")}
         self.environment = outside | RUN_ANYWHERE | own | (environment or {})
