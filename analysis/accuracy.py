@@ -20,9 +20,9 @@ from mpibench.report.content import (
     text_column,
     whole_column,
 )
-from mpibench.report.learning import Batch, Line, Study, diverged, learning_studies, seconds_to, steps_to
+from mpibench.report.learning import BatchRuns, Line, Study, diverged, learning_studies, seconds_to, steps_to
 from mpibench.report.plots import COLOURS, GUIDE, doubling_axis, legend_below, logarithmic_y, plot_rows
-from mpibench.report.points import traits_of
+from mpibench.report.traits import traits_of
 from mpibench.results.run import Clock, Run
 from mpibench.wording import count, metric_value
 
@@ -54,7 +54,7 @@ def study(runs: Sequence[Run], context: Context) -> Section | None:
     return Section("Accuracy against batch size", findings, tables, figures) if tables else None
 
 
-def _row(each: Study, line: Line, batch: Batch, clock: Clock) -> Row:
+def _row(each: Study, line: Line, batch: BatchRuns, clock: Clock) -> Row:
     seeds = batch.seeds
     final = [float(run.epochs.metric[-1]) for run in seeds if not diverged(run)]
     reached = [(run, steps) for run in seeds if (steps := steps_to(each.target, run))]
@@ -120,7 +120,7 @@ def _findings(each: Study, lines: _Lines) -> list[str]:
             f"{each.name}, {each.budget}, {line.label}: {each.example.metric} is {shown(first['quality'])} "
         )
         words += f"at batch {first['global_batch_size']}"
-        words += f" and {shown(last['quality'])} at {last['global_batch_size']}" * (last is not first)
+        words += f" and {shown(last['quality'])} at {last['global_batch_size']}" if last is not first else ""
         unscaled = [row for row in fixed.get(line.recipe, ()) if row["quality"] is not None]
         at_last = [row for row in unscaled if row["global_batch_size"] == last["global_batch_size"]]
         if (
@@ -142,7 +142,7 @@ def _findings(each: Study, lines: _Lines) -> list[str]:
             for row in rows
             if row["diverged"]
         ]
-        findings.append(words + "." + f" Diverged: {', '.join(lost)}." * bool(lost))
+        findings.append(words + "." + (f" Diverged: {', '.join(lost)}." if lost else ""))
     return findings
 
 

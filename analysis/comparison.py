@@ -9,8 +9,9 @@ from typing import Any
 from mpibench.report.content import CLOCK_NAMES, Column, Context, Figure, Row, Section, Table, text_column
 from mpibench.report.contrast import UNSET, Contrast, contrasts, features, resolve_baseline
 from mpibench.report.plots import COLOURS, GUIDE, legend_below
-from mpibench.report.points import Differences, Point, different_networks, grouped, identity, points_of
+from mpibench.report.points import Point, different_networks, grouped, identity, points_of
 from mpibench.report.statistics import Estimate, ratio_of_means, verdict
+from mpibench.report.traits import Differences
 from mpibench.results.failure import Failure
 from mpibench.results.run import Run
 from mpibench.wording import metric_value, number
@@ -45,9 +46,11 @@ def study(runs: Sequence[Run], context: Context) -> Section | None:
 
     tables = [Table("comparison", "", (), [row for _, cells in lines for row in cells.values()])]
     also = sorted({name for each in found for name in each.also})
-    notes = [f"These differ along with {key}: {', '.join(also)}."] * bool(also)
-    notes += [f"{baseline} is the baseline as it is the slowest; --baseline chooses."] * (
-        not context.baseline
+    notes = [f"These differ along with {key}: {', '.join(also)}."] if also else []
+    notes += (
+        [f"{baseline} is the baseline as it is the slowest; --baseline chooses."]
+        if not context.baseline
+        else []
     )
     for clock, name in CLOCK_NAMES.items():
         if own := [line for line in lines if line[1][baseline]["clock"] == clock]:

@@ -45,9 +45,12 @@ def study(runs: Sequence[Run], context: Context) -> Section | None:
                 findings.append(
                     f"{series.model}, {series.label}: {count(best['jobs'], 'job')} at once is best, at "
                     f"{number(best['jobs_per_hour'])} an hour"
-                    + f" against {number(fewest['jobs_per_hour'])} with {fewest['jobs']}"
-                    * (best is not fewest)
-                    + "; more were not tried" * (best is series.rows[-1])
+                    + (
+                        f" against {number(fewest['jobs_per_hour'])} with {fewest['jobs']}"
+                        if best is not fewest
+                        else ""
+                    )
+                    + ("; more were not tried" if best is series.rows[-1] else "")
                     + "."
                 )
         crossings = overtaking(same_work)

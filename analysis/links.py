@@ -131,7 +131,7 @@ def _draw_pairs(launches: Sequence[CommRun], figure: Any) -> None:
     for a, b, speed, link in (
         zip(first, second, speeds, tables[0].link, strict=True) if len(ends) <= 8 else ()
     ):
-        words = (number(speed) if speed > 0 else "failed") + f"\n{link}" * (len(link) < 6)
+        words = (number(speed) if speed > 0 else "failed") + (f"\n{link}" if len(link) < 6 else "")
         for x, y in ((a, b), (b, a)):
             axes.text(
                 x,

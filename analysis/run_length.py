@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from mpibench.advice.duration import Overheads
 from mpibench.report.content import Column, Context, Row, Section, Table, text_column, whole_column
-from mpibench.report.points import Differences, Point, points_of
+from mpibench.report.points import Point, points_of
+from mpibench.report.traits import Differences
 from mpibench.results.run import Run
 from mpibench.wording import count
 

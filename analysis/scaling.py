@@ -117,7 +117,7 @@ def _finding(curve: Curve, rows: Sequence[Row], summary: Row) -> str:
         words += f" No larger size reaches {cutoff:.0%}."
     elif summary["largest_efficient"] != last[over]:
         words += f" The largest size above {cutoff:.0%} is {summary['largest_efficient']}."
-    return words + f" It is fastest at {summary['fastest']}." * (summary["fastest"] != last[over])
+    return words + (f" It is fastest at {summary['fastest']}." if summary["fastest"] != last[over] else "")
 
 
 def _speed(row: Row) -> str:
@@ -127,13 +127,15 @@ def _speed(row: Row) -> str:
 
 def _table(curve: Curve, rows: Sequence[Row]) -> Table:
     first, over = rows[0], curve.over
-    setup = [first["framework"], first["sync"] and f"sync {first['sync']}"] * (
-        not curve.baseline.first.is_command
+    setup = (
+        [first["framework"], first["sync"] and f"sync {first['sync']}"]
+        if not curve.baseline.first.is_command
+        else []
     )
     setup += [first["dataset"] and f"{first['dataset']} data", first["hardware"]]
     setup += [over == "ranks" and first["threads"] and f"{count(first['threads'], 'thread')} a rank"]
-    smallest = f", the smallest run, as none has one {over[:-1]}" * (first[over] > 1)
-    notes = [f"{', '.join(filter(None, setup))}."] * any(setup)
+    smallest = f", the smallest run, as none has one {over[:-1]}" if first[over] > 1 else ""
+    notes = [f"{', '.join(filter(None, setup))}."] if any(setup) else []
     notes.append(f"Baseline: {count(first[over], over[:-1])} at {_speed(first)}{smallest}.")
     if any(row["speedup_low"] or row["samples_per_second_low"] for row in rows):
         notes.append("In brackets: 95% intervals over launches.")

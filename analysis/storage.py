@@ -14,8 +14,9 @@ from mpibench.report.content import (
     text_column,
     whole_column,
 )
-from mpibench.report.points import Differences, Point, points_of
+from mpibench.report.points import Point, points_of
 from mpibench.report.statistics import rate
+from mpibench.report.traits import Differences
 from mpibench.results.run import Run
 from mpibench.wording import count, number
 

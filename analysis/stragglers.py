@@ -110,11 +110,10 @@ def _slow_findings(rows: Sequence[Row]) -> list[str]:
             f"Rank {worst['rank']} on {worst['host']} ({device}) is a straggler in {worst['name']}: it needs "
             f"{worst['excess']:.0%} longer than a typical rank, mostly in {worst['phase']}"
             f"{f''' ({worst['evidence']})''' * bool(worst['evidence'])}."
-            + f" That place is slow {count(len(others), 'more time')}."
-            * bool(others)
+            + (f" That place is slow {count(len(others), 'more time')}." if others else "")
         )
     more = len(places) - _MOST_FINDINGS
-    return findings + [f"{count(more, 'more place')} had slow ranks."] * (more > 0)
+    return findings + ([f"{count(more, 'more place')} had slow ranks."] if more > 0 else [])
 
 
 def _noise_findings(rows: Sequence[Row]) -> list[str]:
@@ -136,7 +135,7 @@ def _figure(run: Run) -> Figure:
     pooled = run.world_size > _MAP_RANKS or run.measured_steps > _MAP_STEPS
     return Figure(
         f"{run.name}: each rank's {what}. A slow rank is a bright row, and a slow moment a bright column."
-        + " A cell shows the slowest of its ranks, as a mean over its steps." * pooled,
+        + (" A cell shows the slowest of its ranks, as a mean over its steps." if pooled else ""),
         partial(_draw, run, phased),
     )
 

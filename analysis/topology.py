@@ -22,8 +22,9 @@ from mpibench.report.content import (
     whole_column,
 )
 from mpibench.report.plots import plot_rows
-from mpibench.report.points import Differences, Point, identity, points_of
+from mpibench.report.points import Point, identity, points_of
 from mpibench.report.statistics import Estimate, rate, ratio_of_means, verdict
+from mpibench.report.traits import Differences
 from mpibench.results.run import Run
 from mpibench.topology.links import CROSS_NODE, distance, link_class
 from mpibench.wording import count
@@ -58,7 +59,7 @@ def _families(runs: Sequence[Run], context: Context) -> dict[str, _Classes]:
             [
                 dict(traits)["model"],
                 f"{ranks} ranks",
-                *[f"global batch {batch}"] * bool(batch),
+                *([f"global batch {batch}"] if batch else []),
                 *apart.of(traits),
             ]
         ): classes
@@ -121,7 +122,7 @@ def _class_table(name: str, rows: Sequence[Row]) -> Table:
     columns += [Column("seconds", "time (s)"), Column("samples_per_second", "samples/s")]
     columns.append(Column("relative", f"against {rows[-1]['link']}", "{:.3f}".format))
     staged = any(row["staged_through_host"] for row in rows)
-    notes = ["Warning: gradients went through host memory, which hides the links."] * staged
+    notes = ["Warning: gradients went through host memory, which hides the links."] if staged else []
     return Table(
         "topology", f"{name}: by link; {CLOCK_NAMES[rows[0]['clock']]}", filled(columns, rows), rows, notes
     )

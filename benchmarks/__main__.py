@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import collectives, overheads, training
-from mpibench.rank.saving.provenance import processor_name
+from mpibench.hardware.inventory import processor_name
 
 PARTS = training.PARTS | overheads.PARTS | {"comm": collectives.against_c}
 # More where a launch is short, or a margin narrow.

@@ -77,7 +77,7 @@ def two_ranks(model: str, folder: Path, rounds: int) -> Iterator[str]:
     peers = track.torch_peers()
     others = track.exchanges("mpi", "none", "ddp") if model == "fcn5" else {}
     seconds = interleave(peers | track.exchanges("horovod") | others, rounds)
-    yield from table(seconds, [*peers, *["`--sync none`"] * bool(others)])
+    yield from table(seconds, [*peers, *(["`--sync none`"] if others else [])])
 
 
 def tensorflow(folder: Path, rounds: int) -> Iterator[str]:

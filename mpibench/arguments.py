@@ -1,9 +1,10 @@
-"""An argument parser that raises BadInput, and suggests the nearest flag or value."""
+"""An argument parser that raises BadInput and suggests the nearest flag, and the types of arguments."""
 
 import argparse
 import difflib
 import io
 import math
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -53,3 +54,31 @@ def fraction(text: str) -> float:
             f"takes a fraction or a percentage, such as 0.6 or 60%, not '{text}'"
         )
     return value
+
+
+_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+def whole(text: str) -> int:
+    if not (value := positive(text)).is_integer() or value > 2**31:
+        raise argparse.ArgumentTypeError(f"takes a whole number, not '{text}'")
+    return int(value)
+
+
+def sizes(text: str) -> tuple[int, ...]:
+    return tuple(sorted({whole(word) for word in text.strip(" ,").split(",")}))
+
+
+def ratio(text: str) -> float:
+    numerator, slash, denominator = text.lower().rstrip("x×").partition("/")
+    return positive(numerator) / (positive(denominator) if slash else 1)
+
+
+def duration(text: str) -> float:
+    """A bare number is refused: Slurm would read minutes, and most people hours."""
+    if found := re.fullmatch(r"\s*([\d.]+)\s*(s|m|min|h|d)\s*", text.lower()):
+        return positive(found[1]) * _SECONDS[found[2]]
+    if found := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,6}):(\d\d):(\d\d)", text.strip()):
+        parts = zip(found.groups("0"), (86400, 3600, 60, 1), strict=True)
+        return positive(str(sum(int(part) * unit for part, unit in parts)))
+    raise argparse.ArgumentTypeError(f"takes a time such as 90min, 12h, 2d or 1:30:00, not '{text}'")

@@ -21,6 +21,7 @@ from typing import Any
 from mpibench import __version__, errors
 from mpibench.arguments import Parser
 from mpibench.flags import add_flags, settings_from_flags, shown
+from mpibench.hardware import inventory
 from mpibench.launching import detect_launch, local_rank
 from mpibench.programs import die_with_parent
 from mpibench.rank.placing.program_placement import ProgramPlacement, place_program
@@ -66,7 +67,7 @@ def main(argv: Sequence[str]) -> None:
         given,
         program,
         rows,
-        hardware=provenance.node_hardware() | place.boundaries,
+        hardware=inventory.node_hardware() | place.boundaries,
         topology=place.link_rows(rows),
         environment=environment,
         workload={"file_digest": digest},

@@ -14,6 +14,7 @@ import numpy as np
 from mpibench import errors
 from mpibench.backends.selection import load_backend
 from mpibench.errors import BadInput, MpibenchError, unknown
+from mpibench.hardware import inventory
 from mpibench.hardware.gpus import visible_gpus
 from mpibench.launching import detect_launch
 from mpibench.rank.placing.wiring import node_topology, survey
@@ -136,7 +137,7 @@ class Recorder:
             settings=self._settings | self._labels | {"warmup_steps": self._warmup_steps},
             software=provenance.software_versions(*{framework, "horovod"} & set(sys.modules)),
             topology=self._wiring.topology,
-            hardware=provenance.node_hardware(),
+            hardware=inventory.node_hardware(),
             environment=provenance.relevant_environment(os.environ),
             **{tree: {} for tree in ("workload", "data", "exchange", "tuning")},
             **self._labels,

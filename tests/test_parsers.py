@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mpibench import arguments
 from mpibench.advice import question
 from mpibench.bundled import load_module
 from mpibench.comm.request import parse_bytes
@@ -59,7 +60,7 @@ def test_times_read_as_slurm_writes_them(days, hours, minutes, seconds):
         f"{days}-{hours}:{minutes:02}:{seconds:02}",
         ((days * 24 + hours) * 60 + minutes) * 60 + seconds,
     )
-    assert slurm_seconds(text) == question.duration(text) == total
+    assert slurm_seconds(text) == arguments.duration(text) == total
 
 
 @given(st.integers(1, 4096), st.sampled_from(["K", "k", "KiB", " kb"]))
@@ -74,7 +75,7 @@ def test_names_with_numbers_read_back(values):
 
 @given(NOISE)
 def test_a_flags_value_is_read_or_refused(text):
-    parsers = [question.whole, question.sizes, question.ratio, question.bandwidth, question.duration]
+    parsers = [arguments.whole, arguments.sizes, arguments.ratio, question.bandwidth, arguments.duration]
     parsers += [parse_link, slurm_seconds, lambda text: parse_bytes("--max-bytes", text)]
     for parse in parsers:
         with suppress(BadInput, argparse.ArgumentTypeError):

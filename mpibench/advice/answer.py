@@ -4,13 +4,17 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from mpibench.advice.choice import choose
 from mpibench.advice.critical_batch import CriticalBatch, critical_batch, learned_at_all
-from mpibench.advice.options import Option, Work, choose, options_of, why_not, work_for
+from mpibench.advice.options import Option, options_of
+from mpibench.advice.predicting import predict
+from mpibench.advice.prediction import FURTHEST, Declined, Prediction
 from mpibench.advice.question import Question
-from mpibench.advice.series import FURTHEST, Declined, Prediction, Series, series_of
+from mpibench.advice.series import Series, series_of
+from mpibench.advice.work import Work, why_not, work_for
 from mpibench.report.content import Context
 from mpibench.report.learning import Study, learning_studies
-from mpibench.report.points import Differences, Traits
+from mpibench.report.traits import Differences, Traits
 from mpibench.results.run import Run
 from mpibench.sweep.site import Site
 
@@ -65,7 +69,7 @@ def _outlook(series: Series, question: Question) -> Outlook:
     doublings = [series.largest * 2**n for n in range(1, FURTHEST.bit_length())]
     own = [series.curve.size(point) for point in series.curve.points]
     measured, asked = (
-        [series.predict(n, question.what_if) for n in each]
+        [predict(series, n, question.what_if) for n in each]
         for each in (own, question.predict_at or doublings)
     )
     return Outlook(

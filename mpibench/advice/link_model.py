@@ -16,7 +16,7 @@ from mpibench.wording import bandwidth, number
 
 
 @dataclass(frozen=True)
-class Link:
+class LinkModel:
     """As measured on `ranks` ranks."""
 
     ranks: int
@@ -27,7 +27,7 @@ class Link:
     error: float  # relative, among its trials of large messages
 
     @classmethod
-    def of(cls, point: LinkPoint) -> "Link":
+    def of(cls, point: LinkPoint) -> "LinkModel":
         # Means, and not the medians that `comm` shows: a training sits through the slow calls too.
         trials: dict[int, list[float]] = defaultdict(list)
         for sizes in (run.collectives["allreduce"] for run in point.runs if "allreduce" in run.collectives):
@@ -49,7 +49,7 @@ class Link:
         return float(self.sizes[-1] / self.seconds[-1]) * bus_factor("allreduce", self.ranks)
 
     def describe(self) -> str:
-        latency = f" and {number(1e6 * self.latency_seconds)} µs" * bool(self.latency_seconds)
+        latency = f" and {number(1e6 * self.latency_seconds)} µs" if self.latency_seconds else ""
         return f"{bandwidth(self.bus_bytes_per_second)}{latency} through {self.library} on {self.ranks} ranks"
 
     def latency(self, ranks: int) -> float:
@@ -72,7 +72,7 @@ class Link:
         )
 
 
-def find_link(points: Sequence[LinkPoint], run: Run, across_nodes: bool) -> Link | None:
+def find_link(points: Sequence[LinkPoint], run: Run, across_nodes: bool) -> LinkModel | None:
     """On the run's hardware: through its own library if that was measured, and on the most ranks."""
     usable = [
         point
@@ -91,4 +91,4 @@ def find_link(points: Sequence[LinkPoint], run: Run, across_nodes: bool) -> Link
         ]
         return *same, first.sync == run.sync, first.world_size, max(point.seconds("allreduce").items())
 
-    return Link.of(max(usable, key=suitability)) if usable else None
+    return LinkModel.of(max(usable, key=suitability)) if usable else None

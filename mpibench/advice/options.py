@@ -1,38 +1,18 @@
-"""Each size as something to request: its time, its cost, and which of them to choose."""
+"""Each size as something to request: its time and its cost."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from mpibench.advice.critical_batch import CriticalBatch, Learned
-from mpibench.advice.duration import Overheads, epoch_samples
-from mpibench.advice.question import Question
-from mpibench.advice.series import Z90, Prediction, Series
+from mpibench.advice.critical_batch import CriticalBatch
+from mpibench.advice.duration import Overheads
+from mpibench.advice.prediction import Z90, Prediction
+from mpibench.advice.series import Series
+from mpibench.advice.work import Work
 from mpibench.results.run import Run
 from mpibench.sweep.site import slurm_seconds
-from mpibench.wording import count, duration, metric_value, number
 
 _LONG_RUN_ERROR = 0.04  # an hour of training meets what a minute of it does not
-
-
-@dataclass(frozen=True)
-class Work:
-    """What is to be done: so many epochs, or as many as a target takes."""
-
-    epochs: float | None
-    epoch_size: int | None
-    learning: Learned | None = None  # which batches and rates learn; and, with no epochs, how soon
-
-    def describe(self, run: Run) -> str:
-        if self.learning and not self.epochs:
-            study = self.learning.study
-            return f"reaching {study.example.metric} {metric_value(study.example.metric, study.target)}"
-        if run.counts_samples and not self.epoch_size:
-            return "the same samples"
-        if not self.epochs:
-            return "the measured work"
-        size = f" of {self.epoch_size:,} samples" if self.epoch_size else ""
-        return f"{self.epochs:g} epoch{'s' * (self.epochs != 1)}{size}"
 
 
 @dataclass(frozen=True)
@@ -102,31 +82,6 @@ class Option:
         return run.joules() / run.seconds() / run.world_size * self.ranks * self.training_seconds
 
 
-def work_for(family: Sequence[Series], question: Question, learning: Learned | None) -> Work:
-    runs = [run for series in family for point in series.curve.points for run in point.runs]
-    example = learning.study.example if learning else runs[0]
-    size = question.epoch_size or epoch_samples(example)
-    if learning:
-        as_swept = None if isinstance(learning, CriticalBatch) else example.settings.get("epochs") or 1
-        return Work(question.epochs or as_swept, size, learning)
-    longest = max(run.settings.get("epochs") or 0 for run in runs)
-    if not runs[0].counts_samples:  # its time can be stretched only if it says how many epochs that was
-        return Work(longest and (question.epochs or longest), None)
-    return Work(question.epochs or longest or 1, size)
-
-
-def why_not(work: Work, run: Run, question: Question) -> str | None:
-    """Why this work cannot be timed, or could not be run."""
-    if not run.counts_samples and (question.epoch_size or (question.epochs and not work.epochs)):
-        unstated = "how many samples" if question.epoch_size else "how many epochs"
-        return f"its times do not say {unstated} they are for"
-    data = work.learning.study.example if work.learning else run
-    held = data.data.get("train_samples", math.inf)
-    if data.settings.get("dataset") != "synthetic" and (question.epoch_size or 0) > held:
-        return f"--epoch-size is more than the {held:,} samples of its data set"
-    return None
-
-
 def options_of(predictions: Sequence[tuple[Series, Prediction]], work: Work) -> list[Option]:
     found = [
         option
@@ -183,38 +138,3 @@ def _option(series: Series, prediction: Prediction, work: Work) -> Option | None
         (training if to_target else prediction.seconds_per_sample) * ranks * (1 if run.on_gpus else threads)
     )
     return Option(series, prediction, ranks, threads, batch, learner, whole_epochs, training, seconds, effort)
-
-
-def choose(options: Sequence[Option], question: Question, cutoff: float) -> tuple[dict[str, Option], str]:
-    """The fastest, the cheapest and the recommended, with the reason for the last or for its absence."""
-    fastest = min(options, key=lambda option: option.time)
-    cheapest = min(options, key=lambda option: option.time * option.devices)
-    chosen = {"fastest": fastest, "cheapest": cheapest}
-    deadline, budget = question.deadline_seconds, question.budget_hours
-    if not (deadline or budget):
-        best = min(
-            (option for option in options if option.efficiency >= cutoff), key=lambda option: option.time
-        )
-        return chosen | {"recommended": best}, f"the fastest that keeps an efficiency of {cutoff:.0%}"
-    if not (fastest.seconds and cheapest.hours):
-        return chosen, "a deadline or a budget needs the amount of work; give --epoch-size and --epochs"
-    named = [f"the deadline of {duration(deadline)}"] if deadline else []
-    limits = " and ".join(
-        named + ([f"the budget of {budget:g} {fastest.device_name}-hours"] if budget else [])
-    )
-    fitting = [
-        option
-        for option in options
-        if option.seconds and option.seconds[2] <= (deadline or math.inf)
-        if option.hours and option.hours[2] <= (budget or math.inf)
-    ]
-    if not fitting:
-        return chosen, (
-            f"nothing meets {limits}. The fastest, on {count(fastest.devices, fastest.device_name)}, "
-            f"may take {duration(fastest.seconds[2])}, and the cheapest {number(cheapest.hours[2])} "
-            f"{cheapest.device_name}-hours"
-        )
-    best = min(fitting, key=lambda option: option.time * (option.devices if deadline else 1))
-    return chosen | {
-        "recommended": best
-    }, f"the {'cheapest' if deadline else 'fastest'} whose upper bound meets {limits}"

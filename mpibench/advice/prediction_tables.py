@@ -4,8 +4,10 @@ import statistics
 from collections.abc import Sequence
 
 from mpibench.advice.answer import Outlook
+from mpibench.advice.predicting import predict
+from mpibench.advice.prediction import Prediction
 from mpibench.advice.question import WhatIf
-from mpibench.advice.series import Prediction, Series
+from mpibench.advice.series import Series
 from mpibench.report.content import (
     CLOCK_NAMES,
     Column,
@@ -51,7 +53,7 @@ def prediction_row(series: Series, prediction: Prediction, what_if: WhatIf) -> R
     """Under a what-if the baseline is changed too, so that efficiency keeps its meaning."""
     curve, workers = series.curve, prediction.workers
     smallest = curve.size(curve.baseline)
-    baseline = series.predict(smallest, what_if)
+    baseline = predict(series, smallest, what_if)
     reference = (
         baseline.seconds_per_sample
         if isinstance(baseline, Prediction)
@@ -60,7 +62,7 @@ def prediction_row(series: Series, prediction: Prediction, what_if: WhatIf) -> R
     throughput = Estimate(1, *prediction.spread).times(1 / prediction.seconds_per_sample)
     speedup = Estimate(1, 1, 1) if workers == smallest else throughput.times(reference)
     counted, batch = curve.baseline.first.counts_samples, series.global_batch_size(workers)
-    unchanged = series.predict(workers)
+    unchanged = predict(series, workers)
     return {
         **_identity(series),
         **{"workers": workers, "nodes": prediction.nodes, "global_batch_size": batch or None},
@@ -92,9 +94,13 @@ def outlook_tables(outlook: Outlook, what_if: WhatIf, on_terminal: bool) -> list
         for row in rows.values()
     ]
     columns = (
-        *(whole_column("workers", over), whole_column("nodes", "nodes"), text_column("status", "")),
-        *(Column("seconds", "time (s)"), Column("samples_per_second", "samples/s")),
-        *(Column("speedup", "speedup", "{:.2f}".format), percent_column("efficiency", "efficiency")),
+        whole_column("workers", over),
+        whole_column("nodes", "nodes"),
+        text_column("status", ""),
+        Column("seconds", "time (s)"),
+        Column("samples_per_second", "samples/s"),
+        Column("speedup", "speedup", "{:.2f}".format),
+        percent_column("efficiency", "efficiency"),
         Column("gain", "against today", "{:.2f}×".format),
     )
     test = _back_test(series)
@@ -139,8 +145,11 @@ def _back_test(series: Series) -> Row:
     summary = (
         f"without its {tested.workers} {series.curve.over}, it predicts their speed {abs(error):.1%} too "
         f"{'high' if error > 0 else 'low'}, {'inside' if covered else 'outside'} its interval"
-        + "; nothing else was measured across nodes, so it would have declined"
-        * series.back_test_was_blind
+        + (
+            "; nothing else was measured across nodes, so it would have declined"
+            if series.back_test_was_blind
+            else ""
+        )
     )
     return {"workers": tested.workers, "error": error, "covered": covered, "summary": summary}
 

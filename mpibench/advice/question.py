@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from mpibench.arguments import positive
 
 _PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
-_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 @dataclass(frozen=True)
@@ -43,24 +42,6 @@ class Question:
     site: str | None = None
 
 
-# The types of its arguments.
-
-
-def whole(text: str) -> int:
-    if not (value := positive(text)).is_integer() or value > 2**31:
-        raise argparse.ArgumentTypeError(f"takes a whole number, not '{text}'")
-    return int(value)
-
-
-def sizes(text: str) -> tuple[int, ...]:
-    return tuple(sorted({whole(word) for word in text.strip(" ,").split(",")}))
-
-
-def ratio(text: str) -> float:
-    numerator, slash, denominator = text.lower().rstrip("x×").partition("/")
-    return positive(numerator) / (positive(denominator) if slash else 1)
-
-
 def bandwidth(text: str) -> Bandwidth:
     if factor := re.fullmatch(r"\s*([\d.]+)\s*[xX×]\s*", text):
         return Bandwidth(factor=positive(factor[1]))
@@ -70,13 +51,3 @@ def bandwidth(text: str) -> Bandwidth:
     raise argparse.ArgumentTypeError(
         f"takes a factor or a rate, such as 2x, 100Gbit or 12.5GB/s, not '{text}'"
     )
-
-
-def duration(text: str) -> float:
-    """A bare number is refused: Slurm would read minutes, and most people hours."""
-    if found := re.fullmatch(r"\s*([\d.]+)\s*(s|m|min|h|d)\s*", text.lower()):
-        return positive(found[1]) * _SECONDS[found[2]]
-    if found := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,6}):(\d\d):(\d\d)", text.strip()):
-        parts = zip(found.groups("0"), (86400, 3600, 60, 1), strict=True)
-        return positive(str(sum(int(part) * unit for part, unit in parts)))
-    raise argparse.ArgumentTypeError(f"takes a time such as 90min, 12h, 2d or 1:30:00, not '{text}'")

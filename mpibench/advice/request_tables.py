@@ -44,7 +44,7 @@ def critical_batch_row(study: Study, found: CriticalBatch | str) -> Row:
             if fit.high
             else "cannot be told from these runs"
         )
-    missed = f" No rule reached it at batch {', '.join(map(str, found.missed))}." * bool(found.missed)
+    missed = f" No rule reached it at batch {', '.join(map(str, found.missed))}." if found.missed else ""
     bounded, goal = fit.low and fit.high, f"{metric} {metric_value(metric, study.target)}"
     return {
         **row,
@@ -76,17 +76,18 @@ def device_name(answer: Answer) -> str:
 
 def answer_table(answer: Answer, rows: Sequence[Row], on_terminal: bool) -> Table:
     columns = (
-        *(text_column("choice", ""), text_column("status", "")),
+        text_column("choice", ""),
+        text_column("status", ""),
         *(whole_column(key, key) for key in ("ranks", "nodes", "threads")),
-        *(whole_column("batch_size", "batch a rank"), Column("learning_rate", "rate", "{:.4g}".format)),
-        *(Column("seconds", "wall time", duration), Column("device_hours", f"{device_name(answer)}-hours")),
-        *(
-            Column("joules", "GPU energy (kWh)", lambda joules: number(joules / 3.6e6)),
-            percent_column("efficiency", "efficiency"),
-        ),
+        whole_column("batch_size", "batch a rank"),
+        Column("learning_rate", "rate", "{:.4g}".format),
+        Column("seconds", "wall time", duration),
+        Column("device_hours", f"{device_name(answer)}-hours"),
+        Column("joules", "GPU energy (kWh)", lambda joules: number(joules / 3.6e6)),
+        percent_column("efficiency", "efficiency"),
     )
-    notes = ["Wall time is the whole process, with a 90% interval."] * bool(rows[0]["seconds"])
-    notes += ["For times and costs, give --epoch-size and --epochs."] * (not rows[0]["seconds"])
+    notes = ["Wall time is the whole process, with a 90% interval."] if rows[0]["seconds"] else []
+    notes += ["For times and costs, give --epoch-size and --epochs."] if not rows[0]["seconds"] else []
     if not answer.work.learning and len({option.global_batch_size for option in answer.options}) > 1:
         notes.append(
             "A larger batch may learn less from the same samples; a batch sweep would tell how much."
@@ -116,7 +117,7 @@ def answer_finding(answer: Answer) -> str:
         time = Column("seconds", "", duration).cell(row)
         cost = f" That takes {time} and {number(row['device_hours'])} {device_name(answer)}-hours."
     caveats = "".join(f" {words}" for words in answer.chosen["recommended"].caveats)
-    only = " No other size is known." * (len(answer.options) == 1)
-    reason = f", {answer.reason}" * (not only)
+    only = " No other size is known." if len(answer.options) == 1 else ""
+    reason = f", {answer.reason}" if not only else ""
     request = f"request {where} (a {row['status']} size){reason}"
     return f"{answer.name}: for {row['work']}, {request}.{cost}{only}{caveats}"

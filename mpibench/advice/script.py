@@ -9,10 +9,11 @@ from typing import Any
 import msgspec
 
 from mpibench.advice.duration import epoch_samples
-from mpibench.advice.options import Option, Work
+from mpibench.advice.options import Option
+from mpibench.advice.work import Work
 from mpibench.flags import flag_words
 from mpibench.report.learning import RECIPE
-from mpibench.report.points import traits_of
+from mpibench.report.traits import traits_of
 from mpibench.results.run import Run
 from mpibench.settings import Settings
 from mpibench.sweep import launchers
@@ -40,7 +41,7 @@ def batch_script(option: Option, work: Work) -> str:
     )
     minutes = option.seconds and math.ceil((1.1 * option.seconds[2] + 60) / 60)
     name = re.sub(r"[^\w.-]+", "_", run.model, flags=re.ASCII)[:40]
-    lines = ["#!/bin/bash" + " --login" * bool(target.setup or target.modules)]
+    lines = ["#!/bin/bash" + (" --login" if target.setup or target.modules else "")]
     options = [f"--job-name={name}", *launchers.sbatch_options([point], minutes)]
     lines += [f"#SBATCH {directive(each)}" for each in options]
     if option.seconds:

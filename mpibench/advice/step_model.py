@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtri
 
-from mpibench.advice.link_model import Link
+from mpibench.advice.link_model import LinkModel
 from mpibench.advice.overlap import messages_of
 from mpibench.advice.question import Bandwidth, WhatIf
 from mpibench.report.noise import before_exchange
@@ -44,8 +44,8 @@ def slowest_of(ranks: int) -> float:
 class StepModel:
     curve: Sequence[tuple[Point, Parts]]  # the series' own points, by size
     batches: Sequence[tuple[Point, Parts]]  # one point for each batch size, which give compute against it
-    inside: Link | None
-    network: Link | None
+    inside: LinkModel | None
+    network: LinkModel | None
 
     def describe(self) -> str:
         sizes = sorted(point.batch_size for point, _ in self.batches)
@@ -55,7 +55,7 @@ class StepModel:
             f"phases on {', '.join(str(point.ranks) for point, _ in self.curve)} ranks",
             f"compute at batch {', '.join(map(str, sizes))}",
             f"{number(messages.size_bytes.sum() / 1e6)} MB of gradients in "
-            f"{count(len(messages.ready), 'message')}" + ", overlapped" * bool(messages.ready[0] < 1),
+            f"{count(len(messages.ready), 'message')}" + (", overlapped" if messages.ready[0] < 1 else ""),
             self.inside and f"{self.inside.describe()} inside a node",
             self.network and f"{self.network.describe()} between nodes",
             not (self.inside or self.network) and "no `comm` result, so the exposed wait is extrapolated",
@@ -154,7 +154,7 @@ class StepModel:
             once += float({**run.tuning, **run.environment}.get("HOROVOD_CYCLE_TIME", 1)) / 1000
         return messages.exposed(seconds, compute_seconds) + once
 
-    def _link(self, shape: Shape) -> Link | None:
+    def _link(self, shape: Shape) -> LinkModel | None:
         return self.network if shape.nodes > 1 else self.inside
 
     def _anchor(self, shape: Shape) -> tuple[Point, Parts]:

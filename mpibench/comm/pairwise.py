@@ -78,9 +78,8 @@ def measure_pairs(
                 own[pair] = _within(request.pair_timeout, carrier, world, pair, tag, size)
         _rest_until_all_arrive(world)
         reports = [report for each in world.comm.allgather(own) for report in each.items()]
-        return dict(
-            sorted(reports, key=lambda report: report[1].outcome != "ok")
-        )  # either end's failure wins
+        # Either end's failure wins.
+        return dict(sorted(reports, key=lambda report: report[1].outcome != "ok"))
 
     def table() -> Pairs:
         pairs = sorted(outcomes)
@@ -113,9 +112,8 @@ def _within(timeout: float, carrier: Carrier, world: World, pair: Pair, tag: int
     def measure() -> None:
         try:
             comm = world.comm.Create_group(world.comm.group.Incl(pair), tag)
-            if (
-                carrier.library == "mpi"
-            ):  # or pairs would differ by where the kernel happened to put this thread
+            # Or pairs would differ by where the kernel happened to put this thread.
+            if carrier.library == "mpi":
                 cpus = sorted(os.sched_getaffinity(0))
                 os.sched_setaffinity(0, {cpus[turn % len(cpus)]})
             between = carrier.among(comm, pair)

@@ -17,6 +17,7 @@ from mpibench.comm.pairwise import TIMED_OUT, measure_pairs, plan_rounds
 from mpibench.comm.request import Request
 from mpibench.comm.timing import time_collective
 from mpibench.errors import BadInput, MpibenchError
+from mpibench.hardware import inventory
 from mpibench.progress import Progress
 from mpibench.rank.placing.link import find_link
 from mpibench.rank.placing.placement import choose_device, place
@@ -103,7 +104,7 @@ def run(
                 tuning={"situation": str(tuning.situation)} | variables_of(tuning.knobs),
                 software=provenance.software_versions(*{"horovod"} & {sync}, on_gpu=bool(device.gpu))
                 | (backend.versions() if backend else {}),
-                hardware=provenance.node_hardware(),
+                hardware=inventory.node_hardware(),
                 scheduler=provenance.scheduler_job(),
                 environment=preparation.environment,
                 topology=wiring.topology,

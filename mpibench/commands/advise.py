@@ -5,9 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpibench.advice import question as types
-from mpibench.advice.question import Question, WhatIf
-from mpibench.arguments import Parser, positive
+from mpibench.advice.question import Question, WhatIf, bandwidth
+from mpibench.arguments import Parser, duration, positive, ratio, sizes, whole
 from mpibench.commands.report import add_study_flags, check_suffix
 from mpibench.errors import BadInput
 
@@ -52,13 +51,13 @@ def _parser() -> Parser:
     parser = Parser("mpibench advise", __doc__)
     add_study_flags(parser)
     add = parser.add_argument
-    add("--predict-at", type=types.sizes, metavar="N,N", help="ranks or threads (default: three doublings)")
-    add("--ranks-per-node", type=types.whole, metavar="N", help="default: as measured, or as many as fit")
+    add("--predict-at", type=sizes, metavar="N,N", help="ranks or threads (default: three doublings)")
+    add("--ranks-per-node", type=whole, metavar="N", help="default: as measured, or as many as fit")
 
     add = parser.add_argument_group("the job").add_argument
-    add("--epochs", type=types.whole, metavar="N", help="its length (default: to the target, or as measured)")
-    add("--epoch-size", type=types.whole, metavar="N", help="samples in an epoch (default: the data set's)")
-    add("--deadline", type=types.duration, metavar="TIME", help="the longest it may take, such as 12h")
+    add("--epochs", type=whole, metavar="N", help="its length (default: to the target, or as measured)")
+    add("--epoch-size", type=whole, metavar="N", help="samples in an epoch (default: the data set's)")
+    add("--deadline", type=duration, metavar="TIME", help="the longest it may take, such as 12h")
     add("--budget", type=positive, metavar="HOURS", help="the most GPU-hours, or core-hours, it may cost")
     add(
         "--site",
@@ -69,11 +68,11 @@ def _parser() -> Parser:
     add("--script", type=Path, metavar="FILE", help="write the recommended batch script")
 
     add = parser.add_argument_group("what if").add_argument
-    add("--bandwidth", type=types.bandwidth, metavar="X", help="between nodes: 2x, 100Gbit or 12.5GB/s")
-    add("--node-bandwidth", type=types.bandwidth, metavar="X", help="the same inside a node")
+    add("--bandwidth", type=bandwidth, metavar="X", help="between nodes: 2x, 100Gbit or 12.5GB/s")
+    add("--node-bandwidth", type=bandwidth, metavar="X", help="the same inside a node")
     add(
         "--device-speed",
-        type=types.ratio,
+        type=ratio,
         default=1,
         metavar="X",
         help="a ratio of peak FLOPS: 2 or 16.4/8.1",

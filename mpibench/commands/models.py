@@ -36,7 +36,9 @@ def main(argv: Sequence[str]) -> int:
     ]
     note = "FLOPs are those of training: two per multiply-add, and a backward pass as two forward passes."
     unbuilt = any(row["parameters"] is None for row in rows)
-    native = ["A PyTorch or Keras network is not built here; a run reports its parameters."] * unbuilt
+    native = (
+        ["A PyTorch or Keras network is not built here; a run reports its parameters."] if unbuilt else []
+    )
     text.print_table(Table("models", "Models", columns, rows, [note, *native]))
     return 0
 

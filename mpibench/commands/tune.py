@@ -6,8 +6,7 @@ Describe one point as you would for a sweep: `mpibench tune --model resnet56 --r
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpibench.advice.question import duration
-from mpibench.arguments import Parser
+from mpibench.arguments import Parser, duration
 from mpibench.sweep.flag_axes import add_axis_flags
 from mpibench.sweep.site_flags import add_site_flags
 

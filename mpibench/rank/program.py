@@ -76,7 +76,7 @@ def _explaining_input(job: Assembly) -> Iterator[None]:
         if job.model.built_in or re.search(OUT_OF_MEMORY, str(error)):
             raise
         shape, cause = job.setup.workload.task.shapes[0][0], str(error).strip()
-        images = " An image's shape is (height, width, channels)." * (len(shape) == 3)
+        images = " An image's shape is (height, width, channels)." if len(shape) == 3 else ""
         raise BadInput(
             f"{job.model.path}: the network fails on samples of shape {shape}.{images}\n{cause}"
         ) from None

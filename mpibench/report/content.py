@@ -83,7 +83,7 @@ class Table:
     @property
     def shown_notes(self) -> Sequence[str]:
         hidden = len(self.rows) - len(self.shown_rows)
-        return [*[f"{hidden:,} more rows are in --json and in exports."] * bool(hidden), *self.notes]
+        return [*([f"{hidden:,} more rows are in --json and in exports."] if hidden else []), *self.notes]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mpibench.errors import BadInput, unknown
-from mpibench.report.points import Point, Traits
+from mpibench.report.points import Point
+from mpibench.report.traits import Traits
 
 _ALIASES = {"exchange": "sync", "kernels": "cpu_kernels", "storage": "data_dir"}
 # Other hardware has another processor, and may need other threads. These are let go only where they always

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from mpibench.report.points import Differences, Point, Traits, points_of
+from mpibench.report.points import Point, points_of
 from mpibench.report.statistics import Estimate, ratio_of_means
+from mpibench.report.traits import Differences, Traits
 from mpibench.results.run import Clock, Run
 from mpibench.settings import ROUNDING
 from mpibench.topology.links import distance
@@ -43,7 +44,9 @@ class Curve:
     @property
     def kind(self) -> str:
         words = {"unstated": "scaling at an unstated batch size", None: "a single point"}
-        return words.get(self.scaling, f"{self.scaling} scaling") + " over threads" * (self.over == "threads")
+        return words.get(self.scaling, f"{self.scaling} scaling") + (
+            " over threads" if self.over == "threads" else ""
+        )
 
     def size(self, point: Point) -> int:
         return point.ranks if self.over == "ranks" else point.threads
@@ -168,8 +171,8 @@ def _layouts(family: list[Point]) -> Iterator[tuple[str, list[Point]]]:
         }
         words = [
             _chosen_gpus(end),
-            end.layout.link * (len(links) > 1),
-            end.layout.network * (len(networks) > 1),
+            (end.layout.link if len(links) > 1 else ""),
+            (end.layout.network if len(networks) > 1 else ""),
         ]
         words.append(f"{end.layout.ranks_per_node} per node" if end.nodes > 1 else "one node")
         yield ", ".join(filter(None, words)), chain

@@ -10,8 +10,9 @@ from typing import Any
 
 from mpibench.report.content import Row, Section, Table
 from mpibench.report.files import write_file
-from mpibench.report.points import Differences, identity, traits_of
+from mpibench.report.points import identity
 from mpibench.report.text import harmless, tables_by_key
+from mpibench.report.traits import Differences, traits_of
 from mpibench.results.collection import launch_id
 from mpibench.results.run import Clock, Run
 from mpibench.results.timing_table import EXPORT_COLUMN
@@ -127,8 +128,12 @@ def latex(table: Table) -> str:
             "  \\centering",
             f"  \\caption{{{escaped(' '.join([f'{table.title}.', *table.notes]))}}}",
             f"  \\begin{{tabular}}{{{alignment}}}",
-            *("    \\toprule", line(column.heading for column in table.columns), "    \\midrule"),
+            "    \\toprule",
+            line(column.heading for column in table.columns),
+            "    \\midrule",
             *(line(column.cell(row) for column in table.columns) for row in table.rows),
-            *("    \\bottomrule", "  \\end{tabular}", "\\end{table}\n"),
+            "    \\bottomrule",
+            "  \\end{tabular}",
+            "\\end{table}\n",
         ]
     )

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mpibench.report.content import Row
-from mpibench.report.points import Differences, Point, Traits, points_of
+from mpibench.report.points import Point, points_of
 from mpibench.report.statistics import rate
+from mpibench.report.traits import Differences, Traits
 from mpibench.results.run import Clock, Run
 
 _PER_COUNT = ("jobs", "threads")  # these follow from the number of jobs

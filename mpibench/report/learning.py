@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpibench.report.points import Differences, Traits
+from mpibench.report.traits import Differences, Traits
 from mpibench.results.run import INVALIDATING, Clock, Run
 from mpibench.wording import count
 
@@ -20,7 +20,7 @@ RULE_NAMES = {"none": "fixed rate", "linear": "linear rule", "sqrt": "square-roo
 
 
 @dataclass(frozen=True)
-class Batch:
+class BatchRuns:
     """The launches of one recipe at one batch size."""
 
     global_batch_size: int
@@ -39,7 +39,7 @@ class Line:
     rule: str
     recipe: Traits
     label: str
-    batches: tuple[Batch, ...]
+    batches: tuple[BatchRuns, ...]
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def learning_studies(runs: Sequence[Run], target: float | None) -> list[Study]:
         if not (sound := [run for run in members if not diverged(run)]):
             continue  # the list of flagged runs has them
         dataset = sound[0].settings.get("dataset")
-        name = sound[0].model + f" on {dataset}{' data' * (dataset == 'synthetic')}" * bool(dataset)
+        name = sound[0].model + (f" on {dataset}{' data' * (dataset == 'synthetic')}" if dataset else "")
         extra = [word for word in apart.of(work) if not word.startswith(("dataset=", "metric="))]
         goal = _usual_target(sound) if target is None else target
         goal /= 100 if sound[0].metric == "accuracy" and 1 < goal <= 100 else 1  # it was in per cent
@@ -143,7 +143,9 @@ def _lines(runs: Sequence[Run]) -> tuple[Line, ...]:
         for run in [*at_base[recipe], *members[rule, recipe]]:
             batches[run.global_batch_size, run.batch_size].append(run)
         label = ", ".join(filter(None, [RULE_NAMES.get(rule, rule), *apart.of(recipe)])) or "own rate"
-        lines.append(Line(rule, recipe, label, tuple(Batch(*k, tuple(batches[k])) for k in sorted(batches))))
+        lines.append(
+            Line(rule, recipe, label, tuple(BatchRuns(*k, tuple(batches[k])) for k in sorted(batches)))
+        )
     return tuple(lines)
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mpibench.report.points import Differences
+from mpibench.report.traits import Differences
 from mpibench.results.comm import CommRun
 from mpibench.wording import count
 

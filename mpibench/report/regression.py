@@ -1,8 +1,7 @@
-"""Matches the points of two sets of results, across changed software and hardware, and judges the change."""
+"""Judges the change in speed from one set of results to another."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 from mpibench.errors import BadInput
 from mpibench.report.content import (
@@ -16,19 +15,11 @@ from mpibench.report.content import (
     whole_column,
 )
 from mpibench.report.link_points import link_name, link_points
-from mpibench.report.points import (
-    Differences,
-    Point,
-    Traits,
-    different_networks,
-    grouped,
-    identity,
-    points_of,
-)
+from mpibench.report.matching import is_of, matched, names_of, work_of
+from mpibench.report.points import Point, different_networks, grouped, identity, points_of
 from mpibench.report.statistics import ratio_of_means, verdict
 from mpibench.results.collection import Collection
 from mpibench.results.comm import CommRun
-from mpibench.results.failure import Failure
 from mpibench.results.run import Clock, Run
 from mpibench.wording import count, size
 
@@ -50,14 +41,14 @@ _COLUMNS = (
 def compare(old: Collection, new: Collection, clock: Clock, threshold: float) -> Section:
     """Its first table has a row for each point that both sides have."""
     before, after = points_of(old.runs, clock), points_of(new.runs, clock)
-    names = _names([*before, *after])
-    pairs, before, after = _matched(before, after)
+    names = names_of([*before, *after])
+    pairs, before, after = matched(before, after)
     invalid = grouped([run for run in new.runs if not run.valid], clock)
-    broken, before, _ = _matched(before, invalid)
-    failed = [point for point, _ in broken] + [p for p in before if any(_is_of(f, p) for f in new.failures)]
-    lost = Counter(_work(point) for point in invalid for _ in point.runs)
+    broken, before, _ = matched(before, invalid)
+    failed = [point for point, _ in broken] + [p for p in before if any(is_of(f, p) for f in new.failures)]
+    lost = Counter(work_of(point) for point in invalid for _ in point.runs)
     rows = [
-        _row(names[id(a)], a, b, threshold, lost[_work(b)] + sum(_is_of(each, b) for each in new.failures))
+        _row(names[id(a)], a, b, threshold, lost[work_of(b)] + sum(is_of(each, b) for each in new.failures))
         for a, b in pairs
     ]
     rows += _link_rows(old, new, threshold)
@@ -116,58 +107,6 @@ def compare(old: Collection, new: Collection, clock: Clock, threshold: float) ->
     if pairwise := sum(run.pairs is not None for run in new.comms):
         findings.append(f"Not compared: {count(pairwise, 'launch')} of `comm --pairwise`.")
     return Section("Change", findings, tables)
-
-
-def _work(point: Point) -> Traits:
-    """Without what an upgrade or a move changes."""
-    machine = {"processor", "hardware", "shared_nodes", "measure", *point.first.environment}
-    traits = {(n, v) for n, v in point.traits if n not in machine and not n.endswith(" version")}
-    extent = {"ranks": point.ranks, "nodes": point.nodes, "global batch": point.global_batch_size}
-    return frozenset(traits | {(name, str(value)) for name, value in extent.items() if value})
-
-
-def _matched(
-    before: Sequence[Point], after: Sequence[Point]
-) -> tuple[list[tuple[Point, Point]], list[Point], list[Point]]:
-    """From exact matches to loose ones; a match must be the only one. Also returns those left over."""
-    keys: list[Callable[[Point], Hashable]] = [
-        lambda p: (_work(p), p.layout, p.traits),
-        lambda p: (
-            _work(p),
-            replace(p.layout, network=""),
-            frozenset(t for t in p.traits if " version" not in t[0]),
-        ),
-        lambda p: (_work(p), p.layout.gpus, p.layout.link, p.first.hardware_name),
-        lambda p: (_work(p), p.layout.gpus),
-    ]
-    pairs = []
-    for key in keys:
-        sides: dict[Hashable, tuple[list[Point], list[Point]]] = defaultdict(lambda: ([], []))
-        for side, points in enumerate((before, after)):
-            for point in points:
-                sides[key(point)][side].append(point)
-        found = [(old[0], new[0]) for old, new in sides.values() if len(old) == len(new) == 1]
-        pairs += [
-            (a, b) for a, b in found if not b.first.valid or a.first.counts_samples == b.first.counts_samples
-        ]
-        taken = {id(point) for pair in pairs for point in pair}
-        before, after = ([point for point in points if id(point) not in taken] for points in (before, after))
-    return pairs, list(before), list(after)
-
-
-def _names(points: Sequence[Point]) -> dict[int, str]:
-    def described(point: Point) -> Traits:
-        place = {"link": point.first.settings.get("link"), "gpus": point.first.settings.get("gpus")}
-        traits = point.traits | _work(point) | {(name, str(value)) for name, value in place.items() if value}
-        return frozenset(trait for trait in traits if trait[0] != "model" and " version" not in trait[0])
-
-    apart = Differences(map(described, points))
-    return {id(point): ", ".join([point.first.model, *apart.of(described(point))]) for point in points}
-
-
-def _is_of(failure: Failure, point: Point) -> bool:
-    known = dict(_work(point)) | {"batch_size": str(point.batch_size), "target": point.first.hardware_name}
-    return failure.fits(known)
 
 
 def _row(name: str, old: Point, new: Point, threshold: float, failures: int) -> Row:

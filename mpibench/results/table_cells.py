@@ -51,8 +51,10 @@ def _sheet(body: str, lines_above: int, delimiter: str, columns: list[str]) -> S
             continue
         where = f"line {line + lines_above} has"
         if any(cells[width:]):
-            hint = " Numbers with a decimal comma need quotes, or semicolons between them." * (
-                delimiter == ","
+            hint = (
+                " Numbers with a decimal comma need quotes, or semicolons between them."
+                if delimiter == ","
+                else ""
             )
             raise BadInput(f"{where} more cells than the header has names.{hint}")
         if len(cells) < width:

@@ -57,7 +57,7 @@ def read_timing_table(path: Path) -> tuple[list[Run], list[str]]:
     except BadInput as error:
         raise BadInput(f"{path} is not a timing table that can be read: {error}") from None
     unused = [name for name in others if name not in telling]
-    return runs, [f"{path}: ignored the columns {', '.join(unused)}."] * bool(unused)
+    return runs, ([f"{path}: ignored the columns {', '.join(unused)}."] if unused else [])
 
 
 def _with_usual_names(sheet: Sheet) -> Sheet:

@@ -57,7 +57,7 @@ def adopt_jobs(folder: Path, launches: Sequence[Launch]) -> dict[str, list[Launc
     return alive
 
 
-class Batch:
+class JobQueue:
     def __init__(self, adopted: dict[str, list[Launch]], cap: int | None) -> None:
         self.waiting: list[Job] = []
         # For each job in the queue: all its launches, and those that have not yet ended.

@@ -39,7 +39,7 @@ class Job:
 
     def script(self) -> str:
         lines = [
-            "#!/bin/bash" + " --login" * self.launches[0].needs_login_shell,
+            "#!/bin/bash" + (" --login" if self.launches[0].needs_login_shell else ""),
             *(f"#SBATCH {directive(option)}" for option in self.options()),
             # Not --output, which gives % and \ a meaning.
             f"exec >>{shlex.quote(str(self.file('.log')))} 2>&1",

@@ -59,7 +59,7 @@ class Launch:
         variables = ["env", *(f"{k}={v}" for k, v in recorded.items())] if point.environment else []
         module = ["mpibench.other_program" if point.command else "mpibench.train"]
         if comm := point.values.get("comm"):
-            module = ["mpibench", "comm", *["--pairwise=auto"] * (comm == "pairs")]
+            module = ["mpibench", "comm", *(["--pairwise=auto"] if comm == "pairs" else [])]
         program = [target.python or sys.executable, "-m", *module]
         flags = flag_words(point.flags)
         if point.command:

@@ -75,11 +75,11 @@ def placed(values: Values, target: Target, machine: Machine, of_gpus: bool) -> l
 
 
 def _cpu_links(link: str, machine: Machine) -> list[str]:
-    has = [SAME_SOCKET, *[CROSS_SOCKET] * (machine.sockets != 1)]
+    has = [SAME_SOCKET, *([CROSS_SOCKET] if machine.sockets != 1 else [])]
     if link == ALL_LINKS:
         return has
     if link_class(link) not in map(link_class, [*has, CROSS_NODE]):
-        has += [CROSS_NODE] * (machine.nodes != 1)
+        has += [CROSS_NODE] if machine.nodes != 1 else []
         raise BadInput(
             f"CPU ranks on {machine.name} cannot have the link {link}. They have: {', '.join(has)}."
         )

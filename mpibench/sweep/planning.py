@@ -10,7 +10,8 @@ from mpibench.sweep.experiment import Experiment
 from mpibench.sweep.keys import Values
 from mpibench.sweep.link_axis import links_are_of_gpus, placed
 from mpibench.sweep.machine import Machine, describe_machine, in_allocation
-from mpibench.sweep.point import Point, make_point
+from mpibench.sweep.point import Point
+from mpibench.sweep.resolving import make_point
 from mpibench.sweep.site import Launcher, Site, Target
 from mpibench.wording import count
 
@@ -67,7 +68,9 @@ class Planner:
             notes.insert(
                 0, "This is planned for mpirun on this machine. --launcher sbatch plans for the partition."
             )
-        return notes[:3] + [f"The same holds for {count(len(notes) - 3, 'more point')}."] * (len(notes) > 3)
+        return notes[:3] + (
+            [f"The same holds for {count(len(notes) - 3, 'more point')}."] if len(notes) > 3 else []
+        )
 
     def _where(self, values: Values, keys: Sequence[str]) -> str:
         sizes = [

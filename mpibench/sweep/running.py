@@ -6,7 +6,7 @@ from typing import TextIO
 
 from mpibench.errors import BadInput
 from mpibench.results.destination import lock
-from mpibench.sweep.batch import Batch, adopt_jobs
+from mpibench.sweep.batch import JobQueue, adopt_jobs
 from mpibench.sweep.direct import run_directly
 from mpibench.sweep.launch import Launch
 from mpibench.sweep.outcome import hopeless, is_finished
@@ -21,8 +21,8 @@ def run_sweep(
     if not (held := lock(folder / ".lock")):
         raise BadInput(f"another sweep is running in {folder}. Wait for it, or change --output.")
     with held:
-        batch = Batch(adopt_jobs(folder, launches), cap)
-        queued = batch.queued
+        queue = JobQueue(adopt_jobs(folder, launches), cap)
+        queued = queue.queued
         taken = {launch.stem for launch in queued}
         unfinished = [launch for launch in launches if launch.stem not in taken and not is_finished(launch)]
         skipped = {} if retry else {each.stem: failure for each in unfinished if (failure := hopeless(each))}
@@ -41,19 +41,19 @@ def run_sweep(
                 f"Not retried: {failure.point}, repeat {failure.repeat}, as {failure.reason}. "
                 f"Raise --{failure.kind}, or pass --retry."
             )
-        batch.add(missing if launcher == "sbatch" else [])
+        queue.add(missing if launcher == "sbatch" else [])
         try:
-            batch.submit(tally)
+            queue.submit(tally)
             if launcher != "sbatch":
                 run_directly(missing, tally)
             if not detach:
-                batch.follow(tally)
+                queue.follow(tally)
         except KeyboardInterrupt:
-            batch.cancel()
+            queue.cancel()
             raise
         if detach:
-            held_back = f"submit the {count(len(batch.waiting), 'job')} over max_queued, " * bool(
-                batch.waiting
+            held_back = (
+                f"submit the {count(len(queue.waiting), 'job')} over max_queued, " if queue.waiting else ""
             )
             tally.say(
                 f"Run the same command again, without --detach, to {held_back}follow the jobs and report."

@@ -71,7 +71,7 @@ def _plan(
     repeats = (
         experiment.repeats if arguments.repeats is None else checked_repeats(arguments.repeats, "--repeats")
     )
-    default_folder = Path("results", experiment.name + "-quick" * arguments.quick)
+    default_folder = Path("results", experiment.name + ("-quick" if arguments.quick else ""))
     folder = (arguments.output or default_folder).expanduser().absolute()
 
     planner, notes = Planner(experiment, site, launcher, arguments.oversubscribe), list(experiment.notes)

@@ -54,7 +54,7 @@ def print_topology(topology: Topology) -> None:
             for a, b in itertools.combinations(range(len(topology.gpus)), 2)
             if topology.device_links[a][b] == label
         ]
-        more = f" and {len(pairs) - _PAIRS_SHOWN} more" * (len(pairs) > _PAIRS_SHOWN)
+        more = f" and {len(pairs) - _PAIRS_SHOWN} more" if len(pairs) > _PAIRS_SHOWN else ""
         between = f"; GPUs {', '.join(pairs[:_PAIRS_SHOWN])}{more}" if pairs else ""
         meaning = MEANINGS[link_class(label) or ""]
         terminal.print(

@@ -113,7 +113,9 @@ class Sentinel:
                 "interrupted again, so without saving." if insists else "interrupted. Nothing was saved."
             )
             speaks = self._ward.rank == 0 or isinstance(self._role, Follower)
-            self._start(self._report_after(0 if speaks else 1, Ending(message * speaks, _INTERRUPTED)))
+            self._start(
+                self._report_after(0 if speaks else 1, Ending((message if speaks else ""), _INTERRUPTED))
+            )
 
     async def _report_after(self, seconds: float, ending: Ending) -> None:
         await asyncio.sleep(seconds)

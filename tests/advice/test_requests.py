@@ -94,11 +94,12 @@ def test_simulated_runs_give_the_critical_batch_and_the_time_to_the_target(advis
     assert fit["low"] < 50 < fit["high"]
     assert (fit["critical_batch_size"], fit["fewest_steps"]) == pytest.approx((50, 100), rel=0.02)
     best = found["recommendations"][0]  # every step takes a second, so the largest batch wins, in 125 steps
+    # 25, and a seed's 4% more.
     assert (best["batch_size"], best["learning_rate"], best["epochs"]) == (
         200,
         pytest.approx(2),
         27,
-    )  # 25, and a seed's 4% more
+    )
     assert best["seconds"] == pytest.approx(125 + 7 + 198 - 20 + 25 * 0.5, rel=0.02)
 
 

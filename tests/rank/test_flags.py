@@ -13,11 +13,12 @@ from tests.support.shell import QUICK, mpirun
 PLANTED = """
 import os, sys
 from mpibench import train
+from mpibench.hardware import inventory
 from mpibench.rank.placing import link
 from mpibench.rank.saving import provenance
 link.has_rdma = lambda: True
 if os.environ["SLURM_PROCID"] == "1":
-    provenance.__version__, provenance.processor_name = "0.0.1", lambda: "Another CPU"
+    provenance.__version__, inventory.processor_name = "0.0.1", lambda: "Another CPU"
 sys.exit(train.main(sys.argv[1:]))
 """
 

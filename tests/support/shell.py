@@ -84,9 +84,8 @@ class Shell:
                 yield process
             except BaseException:
                 with suppress(ProcessLookupError):
-                    os.killpg(
-                        process.pid, signal.SIGTERM
-                    )  # unlike a kill, this lets a launcher end its ranks
+                    # Unlike a kill, this lets a launcher end its ranks.
+                    os.killpg(process.pid, signal.SIGTERM)
                 raise
 
     def run(self, *arguments, env=None, timeout=600):

@@ -230,9 +230,8 @@ def test_core_scaling_and_jobs_get_the_real_cpus_that_were_planned(shell):
     jobs, single = found[2, 1], found[1, 1]
     assert [list(run.ranks.cpus) for run in (single, found[1, 2], jobs)] == [[one], [both], sorted(apart)]
     assert jobs.hardware["granted_cpus"] == both
-    assert (
-        list(jobs.ranks.weights_checksum) == [single.ranks.weights_checksum[0]] * 2
-    )  # each is a whole training
+    # Each is a whole training.
+    assert list(jobs.ranks.weights_checksum) == [single.ranks.weights_checksum[0]] * 2
     assert row["amortised_seconds"] == pytest.approx(jobs.steps.seconds[:, 5:].sum(axis=1).max() / 2)
 
 

@@ -38,9 +38,8 @@ class _Tensors:
     def among(self, pair: Any, ranks: tuple[int, int]) -> Self:
         between = copy.copy(self)
         between.comm = pair
-        if (
-            self.gpu
-        ):  # both hold for this thread only; a stream of its own waits for no pair that hung earlier
+        # Both hold for this thread only; a stream of its own waits for no pair that hung earlier.
+        if self.gpu:
             torch.cuda.set_device(self.device)
             torch.cuda.set_stream(torch.cuda.Stream(self.device))
         return between
@@ -117,10 +116,11 @@ class HorovodCarrier(_Tensors):
         self.staged = bool(gpu) and self.library == "mpi"
 
     def call(self, collective: str, buffer: Tensor) -> Callable[[], Tensor]:
+        # Under one name it is negotiated once, as in training.
         hvd, name = (
             self._hvd,
             f"{collective}-{len(buffer)}",
-        )  # under one name it is negotiated once, as in training
+        )
         return {
             "allreduce": lambda: hvd.allreduce_(buffer, name=name, op=hvd.Sum),
             "broadcast": lambda: hvd.broadcast_(buffer, 0, name=name),

@@ -45,9 +45,8 @@ def _copy(source: Path, scratch: Path, watch: Watch) -> Path:
         raise BadInput(f"--stage-to {scratch} lies inside the folder that it would copy. Choose another.")
     try:
         scratch.mkdir(parents=True, exist_ok=True)
-        own = Path(
-            tempfile.mkdtemp(prefix="mpibench-", dir=scratch)
-        )  # other jobs may share the scratch space
+        # Other jobs may share the scratch space.
+        own = Path(tempfile.mkdtemp(prefix="mpibench-", dir=scratch))
         atexit.register(shutil.rmtree, own, ignore_errors=True)
         watch.remove_at_exit(own)  # however this process ends
         # Without permissions, so that the copy of a read-only data set can be removed.

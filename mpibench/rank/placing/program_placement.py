@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpibench.errors import BadInput
+from mpibench.hardware import inventory
 from mpibench.hardware.binding import boundaries, first_sockets
 from mpibench.hardware.cores import CoreShare, format_cpu_list, parse_cpu_list, read_cores
 from mpibench.hardware.gpus import visible_gpus
-from mpibench.rank.saving import provenance
 from mpibench.settings import Settings
 from mpibench.topology import placing
 from mpibench.topology.live import live_or_saved
@@ -80,7 +80,7 @@ def place_program(settings: Settings, rank: int, ranks: int) -> ProgramPlacement
     row = {
         "host": host,
         "device": "cuda" if on_gpus else "cpu",
-        "processor": visible[0].name if visible else provenance.processor_name(),
+        "processor": visible[0].name if visible else inventory.processor_name(),
         "gpu_number": -1 if position is None else position,
         "cpus": format_cpu_list(share.cpus),
         "sockets": sorted({granted[cpu].socket for cpu in share.cpus}),

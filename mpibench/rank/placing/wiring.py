@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpibench.errors import BadInput
+from mpibench.hardware import inventory
 from mpibench.hardware.cores import format_cpu_list, read_cores
 from mpibench.hardware.gpus import Gpu, can_reach
-from mpibench.rank.saving import provenance
 from mpibench.rank.world import World
 from mpibench.topology import placing
 from mpibench.topology.links import CROSS_NODE, furthest, matches
@@ -58,7 +58,7 @@ def survey(
         {
             "host": world.host,
             "device": f"cuda:{gpu.index}" if gpu else "cpu",
-            "processor": gpu.name if gpu else provenance.processor_name(),
+            "processor": gpu.name if gpu else inventory.processor_name(),
             "gpu_uuid": gpu.uuid if gpu else "",
             "gpu_number": -1 if position is None else position,
             "cpus": format_cpu_list(cpus),

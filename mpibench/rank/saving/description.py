@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 
 from mpibench.backends import Trainer
+from mpibench.hardware import inventory
 from mpibench.rank.assembly import Assembly
-from mpibench.rank.saving import provenance
 from mpibench.workload.tasks import Adversarial
 
 _PICTURES = 64
@@ -50,7 +50,7 @@ def describe_run(job: Assembly, trainer: Trainer) -> dict[str, Any]:
         "data": {
             "location": dataset.location and str(dataset.location),
             "mode": settings.data_mode,
-            "file_system": dataset.location and provenance.file_system(dataset.location),
+            "file_system": dataset.location and inventory.file_system(dataset.location),
             "train_samples": len(dataset.train),
             "held_out_samples": len(dataset.held_out),
             "steps_per_epoch": plan.steps_per_epoch,
@@ -59,7 +59,7 @@ def describe_run(job: Assembly, trainer: Trainer) -> dict[str, Any]:
         },
         "tuning": setup.tuning.record(),
         "software": job.software,
-        "hardware": provenance.node_hardware() | job.boundaries,
+        "hardware": inventory.node_hardware() | job.boundaries,
         "environment": job.preparation.environment,
     }
 

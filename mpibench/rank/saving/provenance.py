@@ -1,4 +1,4 @@
-"""What a reader needs in order to repeat a run: software, job, environment and hardware."""
+"""What a reader needs in order to repeat a run: software, job and environment."""
 
 import datetime
 import importlib.metadata
@@ -12,10 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from mpibench import __version__
-from mpibench.hardware.cores import read_cores
 from mpibench.hardware.nvml import driver_version
 from mpibench.rank.world import mpi_library
 from mpibench.results.run import RECORD_VARIABLE
@@ -68,30 +65,6 @@ def software_versions(*packages: str, on_gpu: bool = False) -> dict[str, str]:
     if on_gpu and (driver := driver_version()):
         versions["driver"] = driver
     return versions | {"system": platform.platform()}
-
-
-def processor_name() -> str:
-    found = re.search(r"^(?:model name|cpu)\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return " ".join(found[1].split()) if found else platform.machine()
-
-
-def node_hardware() -> dict[str, Any]:
-    cores = set(read_cores(range(os.cpu_count() or 1)).values())
-    return {
-        "cpu": processor_name(),
-        "sockets": len({core.socket for core in cores}),
-        "cores": len(cores),
-        "logical_cpus": os.cpu_count(),
-        "memory_bytes": psutil.virtual_memory().total,
-    }
-
-
-def file_system(path: Path) -> str | None:
-    """Its type, such as lustre or nfs4."""
-    path = path.resolve()
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
-    # Of two mounts on one folder the later one is on top, as NFS is on its automounter.
-    return str(max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype) if mounts else None
 
 
 def started() -> str:

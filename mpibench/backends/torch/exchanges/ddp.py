@@ -41,9 +41,8 @@ class DdpExchange(Exchange):
     def attach(self) -> None:
         self.library = "nccl" if self.setup.gpu else "gloo"
         tuning = self.setup.tuning
-        warnings.filterwarnings(
-            "ignore", "`broadcast_buffers` is deprecated"
-        )  # its successor needs torch 2.13
+        # Its successor needs torch 2.13.
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
         self._ddp = torch.nn.parallel.DistributedDataParallel(
             self.loss,
             broadcast_buffers=False,  # batch norm stays per rank, as under the other exchanges

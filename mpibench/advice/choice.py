@@ -1,0 +1,43 @@
+"""Which of the options to recommend, and why."""
+
+import math
+from collections.abc import Sequence
+
+from mpibench.advice.options import Option
+from mpibench.advice.question import Question
+from mpibench.wording import count, duration, number
+
+
+def choose(options: Sequence[Option], question: Question, cutoff: float) -> tuple[dict[str, Option], str]:
+    """The fastest, the cheapest and the recommended, with the reason for the last or for its absence."""
+    fastest = min(options, key=lambda option: option.time)
+    cheapest = min(options, key=lambda option: option.time * option.devices)
+    chosen = {"fastest": fastest, "cheapest": cheapest}
+    deadline, budget = question.deadline_seconds, question.budget_hours
+    if not (deadline or budget):
+        best = min(
+            (option for option in options if option.efficiency >= cutoff), key=lambda option: option.time
+        )
+        return chosen | {"recommended": best}, f"the fastest that keeps an efficiency of {cutoff:.0%}"
+    if not (fastest.seconds and cheapest.hours):
+        return chosen, "a deadline or a budget needs the amount of work; give --epoch-size and --epochs"
+    named = [f"the deadline of {duration(deadline)}"] if deadline else []
+    limits = " and ".join(
+        named + ([f"the budget of {budget:g} {fastest.device_name}-hours"] if budget else [])
+    )
+    fitting = [
+        option
+        for option in options
+        if option.seconds and option.seconds[2] <= (deadline or math.inf)
+        if option.hours and option.hours[2] <= (budget or math.inf)
+    ]
+    if not fitting:
+        return chosen, (
+            f"nothing meets {limits}. The fastest, on {count(fastest.devices, fastest.device_name)}, "
+            f"may take {duration(fastest.seconds[2])}, and the cheapest {number(cheapest.hours[2])} "
+            f"{cheapest.device_name}-hours"
+        )
+    best = min(fitting, key=lambda option: option.time * (option.devices if deadline else 1))
+    return chosen | {
+        "recommended": best
+    }, f"the {'cheapest' if deadline else 'fastest'} whose upper bound meets {limits}"

@@ -1,0 +1,57 @@
+"""The work that a request is for, and whether the results can time it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mpibench.advice.critical_batch import CriticalBatch, Learned
+from mpibench.advice.duration import epoch_samples
+from mpibench.advice.question import Question
+from mpibench.advice.series import Series
+from mpibench.results.run import Run
+from mpibench.wording import metric_value
+
+
+@dataclass(frozen=True)
+class Work:
+    """What is to be done: so many epochs, or as many as a target takes."""
+
+    epochs: float | None
+    epoch_size: int | None
+    learning: Learned | None = None  # which batches and rates learn; and, with no epochs, how soon
+
+    def describe(self, run: Run) -> str:
+        if self.learning and not self.epochs:
+            study = self.learning.study
+            return f"reaching {study.example.metric} {metric_value(study.example.metric, study.target)}"
+        if run.counts_samples and not self.epoch_size:
+            return "the same samples"
+        if not self.epochs:
+            return "the measured work"
+        size = f" of {self.epoch_size:,} samples" if self.epoch_size else ""
+        return f"{self.epochs:g} epoch{'s' * (self.epochs != 1)}{size}"
+
+
+def work_for(family: Sequence[Series], question: Question, learning: Learned | None) -> Work:
+    runs = [run for series in family for point in series.curve.points for run in point.runs]
+    example = learning.study.example if learning else runs[0]
+    size = question.epoch_size or epoch_samples(example)
+    if learning:
+        as_swept = None if isinstance(learning, CriticalBatch) else example.settings.get("epochs") or 1
+        return Work(question.epochs or as_swept, size, learning)
+    longest = max(run.settings.get("epochs") or 0 for run in runs)
+    if not runs[0].counts_samples:  # its time can be stretched only if it says how many epochs that was
+        return Work(longest and (question.epochs or longest), None)
+    return Work(question.epochs or longest or 1, size)
+
+
+def why_not(work: Work, run: Run, question: Question) -> str | None:
+    """Why this work cannot be timed, or could not be run."""
+    if not run.counts_samples and (question.epoch_size or (question.epochs and not work.epochs)):
+        unstated = "how many samples" if question.epoch_size else "how many epochs"
+        return f"its times do not say {unstated} they are for"
+    data = work.learning.study.example if work.learning else run
+    held = data.data.get("train_samples", math.inf)
+    if data.settings.get("dataset") != "synthetic" and (question.epoch_size or 0) > held:
+        return f"--epoch-size is more than the {held:,} samples of its data set"
+    return None

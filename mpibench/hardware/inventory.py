@@ -1,0 +1,35 @@
+"""What this node is: its processor, cores, memory and file systems."""
+
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from mpibench.hardware.cores import read_cores
+
+
+def processor_name() -> str:
+    found = re.search(r"^(?:model name|cpu)\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return " ".join(found[1].split()) if found else platform.machine()
+
+
+def node_hardware() -> dict[str, Any]:
+    cores = set(read_cores(range(os.cpu_count() or 1)).values())
+    return {
+        "cpu": processor_name(),
+        "sockets": len({core.socket for core in cores}),
+        "cores": len(cores),
+        "logical_cpus": os.cpu_count(),
+        "memory_bytes": psutil.virtual_memory().total,
+    }
+
+
+def file_system(path: Path) -> str | None:
+    """Its type, such as lustre or nfs4."""
+    path = path.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    # Of two mounts on one folder the later one is on top, as NFS is on its automounter.
+    return str(max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype) if mounts else None
