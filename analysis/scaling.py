@@ -141,6 +141,8 @@ def _table(curve: Curve, rows: Sequence[Row]) -> Table:
         notes.append("In brackets: 95% intervals over launches.")
     if any(row["repeats"] == 1 for row in rows):
         notes.append("One launch gives no interval; repeat it to get one.")
+    if any((row["serial_fraction"] or 0) > 1 for row in rows):
+        notes.append("A serial fraction above 100% means that the point is slower than the baseline.")
     for row in rows:
         if curve.scaling == "strong" and row["global_batch_size"] != first["global_batch_size"]:
             notes.append(f"{row['ranks']} × {row['batch_size']} stands in for {first['global_batch_size']}.")

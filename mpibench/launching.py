@@ -30,6 +30,11 @@ class Launch:
     rank: int
     plugin: str | None = None  # Slurm's MPI plug-in
 
+    @property
+    def plugin_name(self) -> str:
+        """Not every Slurm says which it is, even after `--mpi=none`."""
+        return f"Slurm's MPI plug-in ({self.plugin})" if self.plugin else "the MPI plug-in that srun used"
+
 
 def detect_launch(environment: Mapping[str, str]) -> Launch:
     if "TORCHELASTIC_RUN_ID" in environment:
@@ -82,6 +87,6 @@ def size_mismatch(launch: Launch, world_size: int, library: str) -> str | None:
     if launch.launcher == "mpirun":
         return f"{cause}: this mpirun belongs to another MPI. Use the mpirun that came with {library}."
     return (
-        f"{cause}: it does not speak Slurm's MPI plug-in ({launch.plugin or 'the default one'}). "
+        f"{cause}: it does not speak {launch.plugin_name}. "
         f"Use `srun --mpi={slurm_plugin_for(library)}`; `srun --mpi=list` shows what the site has."
     )

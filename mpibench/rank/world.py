@@ -107,6 +107,6 @@ def _refuse_open_mpi_without_pmix(launch: Launch, vendor: tuple[str, tuple[int, 
         ours = f"ompi:version:full:{'.'.join(map(str, vendor[1]))}" in components
         if ours and not re.search(r"mca:pmix:(s1|s2|cray):", components):
             raise BadInput(
-                f"{mpi_library()} cannot form a world of {launch.size} under Slurm's MPI plug-in "
-                f"({launch.plugin or 'the default one'}). Use `srun --mpi=pmix`, or mpirun inside the job."
+                f"{mpi_library()} cannot form a world of {launch.size} under {launch.plugin_name}. "
+                "Use `srun --mpi=pmix`, or mpirun inside the job."
             )

@@ -25,6 +25,7 @@ from mpibench.sweep.flag_axes import axes_from_flags
 from mpibench.sweep.launch import Launch, plan_launches
 from mpibench.sweep.outcome import is_finished
 from mpibench.sweep.planning import Planner
+from mpibench.sweep.preflight import missing_here
 from mpibench.sweep.quick import quick_points
 from mpibench.sweep.running import run_sweep
 from mpibench.sweep.site import Site
@@ -38,7 +39,7 @@ def sweep(arguments: argparse.Namespace) -> int:
     site = site_from_flags(arguments)
     experiment = _experiment(arguments)
     launches, notes = _plan(arguments, experiment, site)
-    for note in notes:
+    for note in [*notes, *missing_here([launch.point for launch in launches])]:
         print(note, file=sys.stderr)
     if arguments.dry_run:
         show_plan(launches, notes, arguments.json)

@@ -154,3 +154,8 @@ def test_a_variable_that_says_what_tuning_sets_anyway_keeps_a_run_on_its_curve()
     tuned = {"HOROVOD_CYCLE_TIME": "5"}
     runs = [planted(1, tuning=tuned), planted(2, tuning=tuned, environment=tuned)]
     assert [row["speedup"] for row in api.report(runs).tables["scaling"]] == [1, 2]
+
+
+def test_a_serial_fraction_above_one_is_explained():
+    assert "above 100%" in notes([planted(1, 96, 1.0), planted(2, 48, 1.5)])
+    assert "above 100%" not in notes([planted(1, 96, 1.0), planted(2, 48, 0.9)])

@@ -1,0 +1,48 @@
+"""Looks for what the ranks will need, so that a sweep need not wait in the queue to find it missing."""
+
+import importlib.util
+from collections.abc import Sequence
+from functools import cache
+
+from mpibench.bundled import bundled_files
+from mpibench.data.catalogue import SOURCES, open_dataset
+from mpibench.errors import BadInput
+from mpibench.settings import Settings
+from mpibench.sweep.point import Point
+from mpibench.workload.model_file import load_model_file
+
+
+def missing_here(points: Sequence[Point]) -> list[str]:
+    """Warnings and not refusals, as the nodes may have what this machine lacks."""
+    found = []
+    for point in points:
+        target = point.target
+        own_environment = target.python or target.wrapper or target.setup or target.modules
+        if own_environment or point.command or point.environment or "comm" in point.values:
+            continue
+        settings = Settings(**point.flags)
+        found.append(_missing_framework(settings.framework))
+        # A user's own data may take minutes to open, and a user's own model may import a framework.
+        published = settings.dataset in SOURCES and SOURCES[settings.dataset].url
+        if published and settings.model in _built_in_models():
+            found.append(_missing_data(settings.dataset, settings.data_dir, settings.model))
+    return [f"Warning: on this machine, {lack}" for lack in dict.fromkeys(found) if lack]
+
+
+@cache
+def _built_in_models() -> set[str]:
+    return set(bundled_files("models"))
+
+
+@cache
+def _missing_framework(name: str) -> str | None:
+    return None if importlib.util.find_spec(name) else f"{name} is not installed. Run `pip install {name}`."
+
+
+@cache
+def _missing_data(name: str, folder: str | None, model: str) -> str | None:
+    try:
+        open_dataset(name, folder, load_model_file(model).workload({}).task, seed=0)
+    except BadInput as error:
+        return str(error)
+    return None
