@@ -18,7 +18,7 @@ NONE_CHOSEN = $(if $(PYTEST_FLAGS),|| [ $$? = 5 ])
 demo: install
 	bash launch/demo.sh
 
-test: install
+test: install .venv/mpich
 	.venv/bin/pytest -n 3 --dist worksteal -m 'not quiet' $(PYTEST_FLAGS) $(NONE_CHOSEN)
 	.venv/bin/pytest -m quiet $(PYTEST_FLAGS) $(NONE_CHOSEN)
 
@@ -45,4 +45,9 @@ install: .venv/.horovod
 
 .venv/.horovod: .venv/.packages
 	.venv/bin/mpibench install-horovod
+	touch $@
+
+# For the tests under a second MPI. It has a folder of its own, as its files have the names of Open MPI's.
+.venv/mpich: .venv/.packages
+	.venv/bin/pip install --constraint constraints.txt --ignore-installed --prefix $@ mpich
 	touch $@

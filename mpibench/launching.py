@@ -29,6 +29,7 @@ class Launch:
     size: int  # the number of ranks asked for
     rank: int
     plugin: str | None = None  # Slurm's MPI plug-in
+    hydra: bool = False  # the mpirun of MPICH and Intel MPI
 
     @property
     def plugin_name(self) -> str:
@@ -49,6 +50,7 @@ def detect_launch(environment: Mapping[str, str]) -> Launch:
                 int(environment[size]),
                 int(environment.get(rank, 0)),
                 environment.get("SLURM_MPI_TYPE") if srun else None,
+                hydra,
             )
     return Launch("none", int(environment.get("SLURM_NTASKS", 1)), 0)
 

@@ -74,7 +74,10 @@ STEP = {"SLURM_NTASKS": "8", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", 
         (STEP | {"SLURM_MPI_TYPE": "pmix"}, Launch("srun", 2, 1, "pmix")),
         (STEP | {"PMI_SIZE": "2", "PMI_RANK": "1"}, Launch("srun", 2, 1)),
         (STEP | {"OMPI_COMM_WORLD_SIZE": "6", "OMPI_COMM_WORLD_RANK": "5"}, Launch("mpirun", 6, 5)),
-        (STEP | {"PMI_SIZE": "6", "PMI_RANK": "5", "MPI_LOCALNRANKS": "3"}, Launch("mpirun", 6, 5)),
+        (
+            STEP | {"PMI_SIZE": "6", "PMI_RANK": "5", "MPI_LOCALNRANKS": "3"},
+            Launch("mpirun", 6, 5, hydra=True),
+        ),
     ],
 )
 def test_the_size_asked_for_comes_from_the_innermost_launcher(environment, launch):

@@ -40,6 +40,8 @@ class Watch:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=shared,
+            # Hydra kills every group the moment that a rank dies. Elsewhere Ctrl-Z must suspend both of us.
+            process_group=0 if launch.hydra else None,
         )
         theirs.close()
         os.close(signals)

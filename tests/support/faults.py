@@ -40,7 +40,7 @@ def strike(moment):
     global _steps
     _steps += moment == "step"
     kind, rank, when = os.environ.get("FAULT", "none -1 never").split()
-    own = os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("SLURM_PROCID", "0")
+    own = str(detect_launch(os.environ).rank)
     if os.environ.get("HASTE") and (_steps == 2 or moment == when == "import"):
         # Only now, as a --timeout this short would not let a framework start on a busy machine.
         start_watch(detect_launch(os.environ))._send(timeout=TIMEOUT)

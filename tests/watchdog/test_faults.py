@@ -1,16 +1,18 @@
 """The fault matrix: no hang, no stray process and no unreadable file, on two nodes under both launchers."""
 
 import re
+import shlex
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 from mpibench.results.hdf5 import read_run
 from tests.support.faults import MODELS, TIMEOUT, processes_in, wait_until
-from tests.support.needs import ROOT, need_modules
+from tests.support.needs import ROOT, lacking, need_modules
 from tests.support.shell import TRAIN, Done
 
 # srun is not given --kill-on-bad-exit, which would do half of the work.
@@ -89,6 +91,19 @@ def test_a_failed_rank_is_named_and_ends_the_job_within_ten_seconds(
     assert seconds < 10
     run = saved(slurm, "failed", *["running"] * (fault == "SIGKILL"))  # a launcher may kill at once
     assert run.status == "running" or f"rank {rank}" in run.flags["failed"]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_killed_rank_is_named_though_mpichs_launcher_kills_the_rest_at_once(shell, rank):
+    mpich = Path(sys.prefix, "mpich")
+    lacking(not mpich.is_dir() and "MPICH is not installed; `make test` does that")
+    shell.environment["MPI4PY_LIBMPI"] = str(mpich / "lib/libmpi.so.12")
+    done, seconds = job(
+        shell, f"{shlex.quote(str(mpich / 'bin/mpiexec'))} -n 2", "mpi", f"SIGKILL {rank} step"
+    )
+    assert re.match(rf"rank {rank} on \S+ was killed", message(done))
+    assert seconds < 10
+    assert saved(shell, "failed").software["mpi"].startswith("MPICH")
 
 
 @pytest.mark.parametrize(
