@@ -46,8 +46,7 @@ def test_a_slow_source_shows_as_data(shell):
     ):
         (shell.folder / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(noise).save(shell.folder / name, compress_level=1)
-    flags = (
-        "--model lenet --batch-size 8 --steps 8 --warmup-steps 1 --sync none --data-mode stream --loaders 1"
-    )
-    run = shell.train(flags, "--dataset images --data-dir images")
+    # On a core that it shared with a training thread, the loader's time would show as compute.
+    flags = "--model lenet --batch-size 8 --steps 8 --warmup-steps 1 --sync none --threads 1 --bind none"
+    run = shell.train(flags, "--dataset images --data-dir images --data-mode stream --loaders 1")
     assert rows([run], "phases", "bottleneck") == [("data",)]
