@@ -58,7 +58,12 @@ def percent_column(key: str, heading: str) -> Column:
 
 
 def milliseconds_column(key: str, heading: str) -> Column:
-    return Column(key, f"{heading} (ms)", lambda seconds: number(round(1000 * seconds, 2) + 0))
+    return Column(key, f"{heading} (ms)", _milliseconds)
+
+
+def _milliseconds(seconds: float) -> str:
+    """No finer than 10 µs, below which a difference of two times is noise."""
+    return number(1000 * seconds) if abs(seconds) >= 0.001 else f"{1000 * seconds:z.2f}"
 
 
 def filled(columns: Sequence[Column], rows: Sequence[Row]) -> list[Column]:

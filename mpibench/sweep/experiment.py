@@ -14,6 +14,7 @@ from mpibench.settings import Count
 from mpibench.sweep.keys import Values, axis, checked, flattened
 from mpibench.user_files import check_keys, converted, read_toml
 
+COMMAND_LINE = "the command line"  # the source of an experiment that has no file
 MOST_POINTS = 10_000
 MOST_REPEATS = 100
 Axes = Mapping[str, Sequence[Any]]

@@ -6,7 +6,7 @@ from functools import cache
 
 from mpibench.errors import BadInput
 from mpibench.flags import shown
-from mpibench.sweep.experiment import Experiment
+from mpibench.sweep.experiment import COMMAND_LINE, Experiment
 from mpibench.sweep.keys import Values
 from mpibench.sweep.link_axis import links_are_of_gpus, placed
 from mpibench.sweep.machine import Machine, describe_machine, in_allocation
@@ -76,7 +76,8 @@ class Planner:
         sizes = [
             key for key in ("ranks", "nodes", "threads", "jobs", "gpus", "device", "link") if key in values
         ]
-        return f"{self.experiment.source}: the point {label(values, keys or sizes)}".rstrip()
+        file = "" if self.experiment.source == COMMAND_LINE else f"{self.experiment.source}: "
+        return f"{file}the point {label(values, keys or sizes)}".rstrip()
 
 
 def varying(combinations: Sequence[Values]) -> list[str]:

@@ -20,7 +20,7 @@ from mpibench.results.run import Clock
 from mpibench.settings import EXCHANGES
 from mpibench.sweep.dlbench import read_dlbench
 from mpibench.sweep.dry_run import show_plan
-from mpibench.sweep.experiment import Experiment, checked_repeats, read_experiment
+from mpibench.sweep.experiment import COMMAND_LINE, Experiment, checked_repeats, read_experiment
 from mpibench.sweep.flag_axes import axes_from_flags
 from mpibench.sweep.launch import Launch, plan_launches
 from mpibench.sweep.outcome import is_finished
@@ -96,7 +96,7 @@ def _experiment(arguments: argparse.Namespace) -> Experiment:
         return read_dlbench(path, tools)
     if arguments.tool:
         raise BadInput("--tool is for DLBENCH .config files. Use --framework.")
-    return read_experiment(path) if path else Experiment("sweep", "the command line")
+    return read_experiment(path) if path else Experiment("sweep", COMMAND_LINE)
 
 
 def _report(launches: Sequence[Launch], folder: Path, clock: Clock, as_json: bool) -> None:

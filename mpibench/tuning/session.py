@@ -16,7 +16,7 @@ from mpibench.results.destination import check_folder
 from mpibench.results.failure import Failure, read_failure
 from mpibench.results.hdf5 import read_run
 from mpibench.results.run import Run
-from mpibench.sweep.experiment import Experiment
+from mpibench.sweep.experiment import COMMAND_LINE, Experiment
 from mpibench.sweep.flag_axes import axes_from_flags
 from mpibench.sweep.keys import Values
 from mpibench.sweep.launch import plan_launches
@@ -35,9 +35,7 @@ _NOT_FOR_TUNE = ("command", "comm", "jobs", "epochs", "tuning")
 
 def tune(arguments: argparse.Namespace) -> int:
     site, values = site_from_flags(arguments), _values(arguments)
-    planner = Planner(
-        Experiment("tune", "the command line"), site, launcher_from_flags(arguments, site), False
-    )
+    planner = Planner(Experiment("tune", COMMAND_LINE), site, launcher_from_flags(arguments, site), False)
     for note in planner.check_fit([_point(planner, values)], dry_run=False):
         print(note, file=sys.stderr)
     check_folder(parent := arguments.output.expanduser().absolute())

@@ -317,3 +317,8 @@ def test_inside_an_allocation_the_grant_counts_and_not_the_nodes(plan, monkeypat
 def test_host_files_without_slots_or_with_unequal_ones_get_even_layouts(plan, tmp_path, hosts, layout):
     (tmp_path / "hosts").write_text(hosts)
     assert columns(plan(None, "--ranks=6", "--hostfile=hosts"), "nodes", "ranks_per_node") == [layout]
+
+
+def test_a_refused_point_names_its_file_if_it_has_one(plan):
+    assert plan("[run]\nmodel = 'lenett'").startswith("mpibench: error: e.toml: the point")
+    assert plan(None, "--model", "lenett").startswith("mpibench: error: the point")
