@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.needs import ROOT, need_fashion_mnist
-from tests.support.shell import Shell
+from tests.support.shell import Shell, words
 
 PAIRS = [
     *(("torch", sync) for sync in ("horovod", "mpi", "ddp")),
@@ -74,27 +74,29 @@ def test_without_an_exchange_the_replicas_drift_and_that_is_no_fault(shell, fram
     assert run.exchange["transport"] == "none"
 
 
-@pytest.mark.parametrize(("framework", "sync"), PAIRS)
-def test_a_slow_rank_shows_as_its_compute_and_the_others_wait(shell, framework, sync):
+@pytest.mark.parametrize(
+    ("framework", "exchanges"),
+    [("torch", "horovod mpi ddp"), ("tensorflow", "horovod mpi"), ("tensorflow", "grpc")],
+)
+def test_a_slow_rank_shows_as_its_compute_and_the_others_wait(shell, framework, exchanges):
     model = ROOT / f"tests/backends/slow_{framework}_model.py"
-    run = shell.train(
-        f"--framework {framework} --sync {sync} --batch-size 4 --steps 5 --model", model, ranks=2
-    )
-    compute, waiting = (
-        np.median(phase[:, ~run.steps.warmup], axis=1) for phase in (run.steps.compute, run.steps.sync)
-    )
-    assert compute[1] >= 0.3
-    assert waiting[0] > compute[0]
-    assert waiting[1] < compute[1]
-    phases = run.steps.data + run.steps.compute + run.steps.sync + run.steps.update
-    assert (phases <= run.steps.seconds * 1.001).all()
+    flags = words(f"--framework {framework} --batch-size 4 --steps 5 --model", model)
+    for run in shell.train_each([[*flags, "--sync", sync] for sync in exchanges.split()], ranks=2):
+        compute, waiting = (
+            np.median(phase[:, ~run.steps.warmup], axis=1) for phase in (run.steps.compute, run.steps.sync)
+        )
+        assert compute[1] >= 0.3, run.sync
+        assert waiting[0] > compute[0], run.sync
+        assert waiting[1] < compute[1], run.sync
+        phases = run.steps.data + run.steps.compute + run.steps.sync + run.steps.update
+        assert (phases <= run.steps.seconds * 1.001).all(), run.sync
 
 
-@pytest.mark.parametrize(("framework", "sync"), [("torch", "ddp"), ("torch", "mpi"), ("tensorflow", "grpc")])
-def test_a_gan_stays_identical_under_the_other_exchanges(shell, framework, sync):
-    gan = "--model dcgan --size resolution=16,width=4 --batch-size 4 --accumulate 2 --steps 3"
-    run = shell.train(gan, f"--framework {framework} --sync {sync}", ranks=2)
-    assert len(set(run.ranks.weights_checksum)) == 1
+@pytest.mark.parametrize(("framework", "exchanges"), [("torch", "ddp mpi"), ("tensorflow", "grpc")])
+def test_a_gan_stays_identical_under_the_other_exchanges(shell, framework, exchanges):
+    gan = f"--framework {framework} --model dcgan --size resolution=16,width=4 --batch-size 4 --accumulate 2"
+    for run in shell.train_each([f"{gan} --steps 3 --sync {sync}" for sync in exchanges.split()], ranks=2):
+        assert len(set(run.ranks.weights_checksum)) == 1, run.sync
 
 
 @pytest.mark.parametrize(
