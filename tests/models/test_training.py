@@ -13,16 +13,12 @@ from tests.support.needs import ROOT, need_fashion_mnist
 from tests.support.shell import words
 
 FRAMEWORKS = ["torch", "tensorflow"]
-# The same kinds of layer in less time. test_same_work.py builds resnet56 at its full depth.
-SMALLER = {"resnet50": "--size resolution=64", "resnet56": "--size blocks=2"}
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_every_network_trains_on_two_ranks_that_end_identical(shell, framework):
     short = f"--framework {framework} --sync horovod --batch-size 2 --steps 1 --warmup-steps 1"
-    runs = shell.train_each(
-        [f"--model {name} {SMALLER.get(name, '')} {short}" for name in bundled_files("models")], ranks=2
-    )
+    runs = shell.train_each([f"--model {name} {short}" for name in bundled_files("models")], ranks=2)
     for run in runs:
         assert (run.sync, run.world_size, run.valid) == ("horovod", 2, True), run.model
         assert len(set(run.ranks.weights_checksum)) == 1, run.model
