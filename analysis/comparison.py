@@ -47,11 +47,8 @@ def study(runs: Sequence[Run], context: Context) -> Section | None:
     tables = [Table("comparison", "", (), [row for _, cells in lines for row in cells.values()])]
     also = sorted({name for each in found for name in each.also})
     notes = [f"These differ along with {key}: {', '.join(also)}."] if also else []
-    notes += (
-        [f"{baseline} is the baseline as it is the slowest; --baseline chooses."]
-        if not context.baseline
-        else []
-    )
+    if not context.baseline:
+        notes.append(f"{baseline} is the baseline as it is the slowest; --baseline chooses.")
     for clock, name in CLOCK_NAMES.items():
         if own := [line for line in lines if line[1][baseline]["clock"] == clock]:
             tables += _tables(own, values, f"by {key}; {name}", notes)

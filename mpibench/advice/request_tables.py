@@ -86,8 +86,10 @@ def answer_table(answer: Answer, rows: Sequence[Row], on_terminal: bool) -> Tabl
         Column("joules", "GPU energy (kWh)", lambda joules: number(joules / 3.6e6)),
         percent_column("efficiency", "efficiency"),
     )
-    notes = ["Wall time is the whole process, with a 90% interval."] if rows[0]["seconds"] else []
-    notes += ["For times and costs, give --epoch-size and --epochs."] if not rows[0]["seconds"] else []
+    if rows[0]["seconds"]:
+        notes = ["Wall time is the whole process, with a 90% interval."]
+    else:
+        notes = ["For times and costs, give --epoch-size and --epochs."]
     if not answer.work.learning and len({option.global_batch_size for option in answer.options}) > 1:
         notes.append(
             "A larger batch may learn less from the same samples; a batch sweep would tell how much."
@@ -118,6 +120,6 @@ def answer_finding(answer: Answer) -> str:
         cost = f" That takes {time} and {number(row['device_hours'])} {device_name(answer)}-hours."
     caveats = "".join(f" {words}" for words in answer.chosen["recommended"].caveats)
     only = " No other size is known." if len(answer.options) == 1 else ""
-    reason = f", {answer.reason}" if not only else ""
+    reason = "" if only else f", {answer.reason}"
     request = f"request {where} (a {row['status']} size){reason}"
     return f"{answer.name}: for {row['work']}, {request}.{cost}{only}{caveats}"

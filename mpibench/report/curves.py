@@ -171,8 +171,8 @@ def _layouts(family: list[Point]) -> Iterator[tuple[str, list[Point]]]:
         }
         words = [
             _chosen_gpus(end),
-            (end.layout.link if len(links) > 1 else ""),
-            (end.layout.network if len(networks) > 1 else ""),
+            end.layout.link if len(links) > 1 else "",
+            end.layout.network if len(networks) > 1 else "",
         ]
         words.append(f"{end.layout.ranks_per_node} per node" if end.nodes > 1 else "one node")
         yield ", ".join(filter(None, words)), chain

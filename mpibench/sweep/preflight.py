@@ -4,11 +4,11 @@ import importlib.util
 from collections.abc import Sequence
 from functools import cache
 
-from mpibench.bundled import bundled_files
 from mpibench.data.catalogue import SOURCES, open_dataset
 from mpibench.errors import BadInput
 from mpibench.settings import Settings
 from mpibench.sweep.point import Point
+from mpibench.sweep.resolving import is_built_in
 from mpibench.workload.model_file import load_model_file
 
 
@@ -22,16 +22,8 @@ def missing_here(points: Sequence[Point]) -> list[str]:
             continue
         settings = Settings(**point.flags)
         found.append(_missing_framework(settings.framework))
-        # A user's own data may take minutes to open, and a user's own model may import a framework.
-        published = settings.dataset in SOURCES and SOURCES[settings.dataset].url
-        if published and settings.model in _built_in_models():
-            found.append(_missing_data(settings.dataset, settings.data_dir, settings.model))
+        found.append(_missing_data(settings.dataset, settings.data_dir, settings.model))
     return [f"Warning: on this machine, {lack}" for lack in dict.fromkeys(found) if lack]
-
-
-@cache
-def _built_in_models() -> set[str]:
-    return set(bundled_files("models"))
 
 
 @cache
@@ -41,6 +33,9 @@ def _missing_framework(name: str) -> str | None:
 
 @cache
 def _missing_data(name: str, folder: str | None, model: str) -> str | None:
+    # A user's own data may take minutes to open, and a user's own model may import a framework.
+    if not (name in SOURCES and SOURCES[name].url and is_built_in(model)):
+        return None
     try:
         open_dataset(name, folder, load_model_file(model).workload({}).task, seed=0)
     except BadInput as error:

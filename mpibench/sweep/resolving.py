@@ -144,9 +144,13 @@ def _batch_size(flags: dict[str, Any], ranks: int) -> int | None:
 def _check_model(flags: Mapping[str, Any]) -> int | None:
     """Returns the recipe's batch per rank. A user's file is not run here, as it may import a framework."""
     settings = Settings(**flags)
-    if locate("model", "models", settings.model) not in _built_in():
+    if not is_built_in(settings.model):
         return None
     return _built_in_batch_size(settings.model, tuple(settings.size.items()), settings.dataset)
+
+
+def is_built_in(model: str) -> bool:
+    return locate("model", "models", model) in _built_in()
 
 
 @cache

@@ -155,4 +155,4 @@ class Follower(Alone):
     async def _without_leader(self, ending: Ending) -> None:
         speaks = self._wait_seconds is not None
         await asyncio.sleep(_LAST_TO_SPEAK_SECONDS if self._wait_seconds is None else self._wait_seconds)
-        self.end(ending._replace(message=(ending.message if speaks else ""), out_of_reach=speaks))
+        self.end(ending._replace(message=ending.message if speaks else "", out_of_reach=speaks))

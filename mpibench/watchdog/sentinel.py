@@ -114,7 +114,7 @@ class Sentinel:
             )
             speaks = self._ward.rank == 0 or isinstance(self._role, Follower)
             self._start(
-                self._report_after(0 if speaks else 1, Ending((message if speaks else ""), _INTERRUPTED))
+                self._report_after(0 if speaks else 1, Ending(message if speaks else "", _INTERRUPTED))
             )
 
     async def _report_after(self, seconds: float, ending: Ending) -> None:
