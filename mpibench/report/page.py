@@ -3,17 +3,20 @@
 import base64
 import io
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
 import numpy as np
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from PIL import Image
 
 from mpibench import __version__
 from mpibench.report.content import Section
 from mpibench.report.drawing import render_all
+
+_TO_TYPE = re.compile(r"`((?:mpibench|srun) [^`]*)`|(?<!\S)(--[a-z][a-z-]*)")  # a command, or a flag
 
 
 def render_page(sections: Sequence[Section], skipped: Sequence[str], processes: int = 1) -> str:
@@ -29,9 +32,13 @@ def render_page(sections: Sequence[Section], skipped: Sequence[str], processes: 
         for figure, document in zip(figures, documents, strict=True)
     }
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"svg": drawn.get, "png": _contact_sheet}
+    environment.filters |= {"svg": drawn.get, "png": _contact_sheet, "prose": _prose}
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     return template.render(sections=shown, skipped=skipped, version=__version__)
+
+
+def _prose(text: str) -> Markup:
+    return Markup(_TO_TYPE.sub(lambda found: f"<code>{found[1] or found[2]}</code>", str(escape(text))))
 
 
 def _contact_sheet(images: np.ndarray) -> str:

@@ -26,6 +26,7 @@ PROBE = """<script>addEventListener("load", () => {
     fetched: performance.getEntriesByType("resource").map(each => each.name),
     active: all("img, script").length - 1,
     wider: document.documentElement.scrollWidth - innerWidth,
+    code: all("code").map(each => [each.textContent, each.getClientRects().length]),
     text: document.body.innerText,
   });
 })</script>"""
@@ -49,6 +50,9 @@ def test_the_page_renders_offline_in_order_and_names_stay_text(shell, ranks, wid
     assert (len(seen["heights"]) >= 11, min(seen["heights"]) > 80) == (True, True)
     assert (seen["spilled"], seen["fetched"], seen["active"], seen["wider"] <= 0) == ([], [], 0, True)
     assert f"{AWKWARD}, weak scaling" in seen["text"]
+    assert "`" not in seen["text"]
+    assert {lines for _, lines in seen["code"]} == {1}
+    assert ranks == 2 or {"--compression", "mpibench comm"} <= dict(seen["code"]).keys()
 
 
 def test_every_axis_of_every_figure_names_its_unit(tmp_path):
