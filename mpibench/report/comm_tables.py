@@ -87,9 +87,8 @@ def _pair_tables(run: CommRun, pairs: Pairs) -> tuple[list[Table], list[str]]:
         {"rank": r, "host": str(run.ranks.host[r]), "name": run.end_name(r)} for r in pairs.suspects()
     ]
     blamed = {suspect["rank"] for suspect in suspects}
-    odd = [
-        row for row in rows if row["verdict"] != "ok" and not blamed & {row["first_rank"], row["second_rank"]}
-    ]
+    odd = [row for row in rows if row["verdict"] not in ("ok", "slow")]  # named even if an end is blamed
+    odd += [r for r in rows if r["verdict"] == "slow" and not blamed & {r["first_rank"], r["second_rank"]}]
     findings = [
         f"{suspect['name']} is the odd one out: its links are slow or failed." for suspect in suspects
     ]

@@ -73,6 +73,14 @@ def test_the_odd_one_out_is_found_within_its_class(pairs, slow, suspects):
     assert (pairs.slow().sum(), pairs.suspects()) == (slow, suspects)
 
 
+def test_a_link_that_failed_is_named_though_one_of_its_ends_is_the_odd_one_out():
+    pairs = pairs_of(3, lambda a, b: {(0, 2): math.nan, (1, 2): 9}.get((a, b), 1))
+    assert comm_section(comm("cross-node", ranks=3, nodes=3, pairs=pairs)).findings == [
+        "n2 GPU2 is the odd one out: its links are slow or failed.",
+        "The link from n0 GPU0 to n2 GPU2: timed out.",
+    ]
+
+
 def test_sizes_reach_the_largest_and_an_allgathers_divide_among_the_ranks():
     request = Request((), parse_bytes("", "8"), parse_bytes("", "1 KiB"), 10, None, 1)
     assert (request.sizes("allreduce", 3), request.sizes("allgather", 3)) == (
