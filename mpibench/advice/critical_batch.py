@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
 
 from mpibench.report.learning import Study, steps_to
+from mpibench.report.statistics import t_quantile
 from mpibench.results.run import Run
 from mpibench.wording import metric_value
 
@@ -62,7 +62,7 @@ def fit_critical_batch(steps: Mapping[int, Sequence[float]]) -> Fit:
         rest = logs - np.log1p(grid[:, None] / batches)
         squares, freedom = rest.var(axis=1) * len(logs), len(logs) - 2
         best = int(squares.argmin())
-        within = np.flatnonzero(squares <= squares[best] * (1 + stdtrit(freedom, 0.95) ** 2 / freedom))
+        within = np.flatnonzero(squares <= squares[best] * (1 + t_quantile(0.95, freedom) ** 2 / freedom))
         return best, math.exp(rest[best].mean()), within, math.sqrt(squares[best] / freedom)
 
     batches = np.array([batch for batch, seeds in steps.items() for _ in seeds])

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.special import ndtri
 
 from mpibench.advice.link_model import LinkModel
 from mpibench.advice.overlap import messages_of
@@ -37,7 +36,7 @@ class Shape:
 
 def slowest_of(ranks: int) -> float:
     """The expected largest of so many standard normal values, by Blom's approximation."""
-    return float(ndtri((ranks - 0.375) / (ranks + 0.25)))
+    return statistics.NormalDist().inv_cdf((ranks - 0.375) / (ranks + 0.25))
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,8 @@ class StepModel:
             f"{count(len(messages.ready), 'message')}" + (", overlapped" if messages.ready[0] < 1 else ""),
             self.inside and f"{self.inside.describe()} inside a node",
             self.network and f"{self.network.describe()} between nodes",
-            not (self.inside or self.network) and "no `comm` result, so the exposed wait is extrapolated",
+            not (self.inside or self.network)
+            and "no `mpibench comm` result, so the exposed wait is extrapolated",
         ]
         return f"a step model, from {'; '.join(word for word in words if word)}"
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,12 @@ class Estimate:
 
     def fields(self, key: str) -> dict[str, float | None]:
         return {key: self.value, f"{key}_low": self.low, f"{key}_high": self.high}
+
+
+def t_quantile(probability: float, freedom: float) -> float:
+    from scipy.special import stdtrit  # slow to load, and a plan or a single launch needs no interval
+
+    return float(stdtrit(freedom, probability))
 
 
 def rate(seconds_per_sample: Sequence[float]) -> Estimate:
@@ -40,7 +45,7 @@ def _around(value: float, samples: list[Sequence[float]]) -> Estimate:
     freedom = sum(variances) ** 2 / sum(
         v**2 / (len(each) - 1) for v, each in zip(variances, samples, strict=True)
     )
-    factor = math.exp(stdtrit(freedom, 0.975) * math.sqrt(sum(variances)))
+    factor = math.exp(t_quantile(0.975, freedom) * math.sqrt(sum(variances)))
     return Estimate(value, value / factor, value * factor)
 
 
