@@ -3,13 +3,20 @@
 import importlib
 import importlib.util
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from mpibench.errors import BadInput
 from mpibench.settings import Settings
 
 _REBUILD = "Run `mpibench install-horovod`, or pass --sync mpi."
+# Keras loads these if they are installed, as they are for our reports, but only to read audio files and to
+# plot. They would be a third of its import, on every rank.
+_KERAS_EXTRAS = ("scipy.signal", "matplotlib")
 
 
 def configure_environment(settings: Settings) -> None:
@@ -24,7 +31,20 @@ def configure_environment(settings: Settings) -> None:
 def load_backend(name: str) -> ModuleType:
     if importlib.util.find_spec(name) is None:
         raise BadInput(f"{name} is not installed. Run `pip install {name}`, or load your site's module.")
-    return importlib.import_module(f"mpibench.backends.{name}")
+    with _hidden(_KERAS_EXTRAS if name == "tensorflow" else ()):
+        return importlib.import_module(f"mpibench.backends.{name}")
+
+
+@contextmanager
+def _hidden(modules: tuple[str, ...]) -> Iterator[None]:
+    """Those that are not loaded yet seem not to be installed."""
+    unloaded: dict[str, Any] = {name: None for name in modules if name not in sys.modules}
+    sys.modules.update(unloaded)
+    try:
+        yield
+    finally:
+        for name in unloaded:
+            del sys.modules[name]
 
 
 def why_no_horovod(framework: str, on_gpu: bool) -> str | None:

@@ -134,11 +134,16 @@ def test_a_log_gets_plain_lines_and_a_terminal_a_bar(shell, ranks):
     assert "━" in shown.decode(errors="replace")
 
 
-def test_a_rank_imports_only_its_own_framework_and_no_analysis(shell):
+@pytest.mark.parametrize(
+    ("framework", "unwanted"), [("torch", "tensorflow scipy"), ("tensorflow", "torch scipy.signal")]
+)
+def test_a_rank_imports_only_its_own_framework_and_no_analysis(shell, framework, unwanted):
+    need_modules(framework)
     program = "import sys, mpibench.train; mpibench.train.main(sys.argv[1:]); print(*sys.modules)"
-    loaded = set(shell.run([sys.executable, "-c", program], QUICK).ok().out.split())
-    assert "torch" in loaded
-    assert not loaded & {"tensorflow", "matplotlib", "scipy", "pandas"}
+    done = shell.run([sys.executable, "-c", program], QUICK, "--framework", framework)
+    loaded = set(done.ok().out.split())
+    assert framework in loaded
+    assert not loaded & {"matplotlib", "pandas", *unwanted.split()}
 
 
 def test_help_loads_neither_mpi_nor_numpy(shell):
