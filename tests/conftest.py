@@ -10,7 +10,8 @@ from tests.support import cluster, gpus  # noqa: E402
 from tests.support.needs import lacking  # noqa: E402
 from tests.support.shell import Shell  # noqa: E402
 
-os.environ["OMP_WAIT_POLICY"] = "passive"  # tests run side by side, and threads that spin would starve them
+# Tests run side by side, and threads that spin would starve them. NumPy's do so whenever it is imported.
+os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
 
 _WITH_FRAMEWORKS = ("backends", "benchmarks", "models")
 

@@ -1,4 +1,4 @@
-"""Optimizers, precisions, kernels and compilation."""
+"""Optimizers, precisions and kernels."""
 
 import numpy as np
 import pytest
@@ -95,14 +95,6 @@ def test_every_kind_of_layer_runs_in_bf16(framework, name):
         trainer.step(synthetic_batches(trainer._setup.workload.task, 8), 1e-4)
         losses.append(trainer.stopwatch.latest_loss)
     assert losses[0] == pytest.approx(losses[1], rel=0.05)
-
-
-@pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_compiling_changes_nothing_but_rounding(shell, framework):
-    common = [*QUICK, "--framework", framework, "--sync", "horovod"]
-    eager, compiled = shell.train_each([common, [*common, "--compile"]], ranks=2)
-    assert compiled.settings["compile"] is True
-    np.testing.assert_allclose(compiled.steps.loss, eager.steps.loss, atol=1e-5)
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

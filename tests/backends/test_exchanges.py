@@ -1,15 +1,23 @@
 """However the batch is shared out and the gradients travel, training is the same."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 
 from tests.support.needs import ROOT, need_fashion_mnist
-from tests.support.shell import Shell, words
+from tests.support.shell import QUICK, Shell, words
 
 PAIRS = [
     *(("torch", sync) for sync in ("horovod", "mpi", "ddp")),
     *(("tensorflow", sync) for sync in ("horovod", "mpi", "grpc")),
 ]
+FRAMEWORKS = ["torch", "tensorflow"]
+# Exchanges that share a launch. Horovod is last, as its thread runs on; gRPC needs a fresh TensorFlow.
+LAUNCHES = {
+    "torch": [("none", "mpi", "ddp", "horovod")],
+    "tensorflow": [("none", "mpi", "horovod"), ("grpc",)],
+}
 
 
 def eight_steps(*more):
@@ -30,6 +38,47 @@ def alone(tmp_path_factory):
     return dict(zip(["plain", "doubled", "clipped"], (run.steps.loss for run in runs), strict=True))
 
 
+def cases(framework, sync):
+    if sync == "none":
+        return {"plain": eight_steps()}
+    found = {
+        "plain": eight_steps(),
+        "stock": eight_steps("--tuning", "stock"),
+        "accumulated": eight_steps("--accumulate", 4),
+        "clipped": eight_steps("--clip-norm", 0.5),
+        "compressed": eight_steps("--compression", "fp16"),
+        "slow": words("--batch-size 4 --steps 5 --model", ROOT / f"tests/backends/slow_{framework}_model.py"),
+    }
+    if sync == "horovod":
+        return found | {"eager": QUICK, "compiled": [*QUICK, "--compile"]}
+    return found | {
+        "gan": "--model dcgan --size resolution=16,width=4 --batch-size 4 --accumulate 2 --steps 3"
+    }
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(tmp_path_factory):
+    """Gives the run of one case. A launch runs many, as loading a framework takes longer than any of them."""
+
+    @cache
+    def launch(framework, exchanges):
+        lists = {
+            (sync, case): words(f"--framework {framework} --sync {sync}", flags)
+            for sync in exchanges
+            for case, flags in cases(framework, sync).items()
+        }
+        runs = Shell(tmp_path_factory.mktemp(framework)).train_each(lists.values(), ranks=2)
+        return dict(zip(lists, runs, strict=True))
+
+    def run_of(framework, sync, case):
+        (exchanges,) = (each for each in LAUNCHES[framework] if sync in each)
+        run = launch(framework, exchanges)[sync, case]
+        assert (run.framework, run.sync) == (framework, sync)
+        return run
+
+    return run_of
+
+
 def gap(run, curve):
     return np.abs(run.steps.loss - curve).max()
 
@@ -46,19 +95,11 @@ def test_the_number_of_ranks_does_not_change_the_loss_curve(shell, alone, ranks)
 
 
 @pytest.mark.parametrize(("framework", "sync"), PAIRS)
-def test_every_pair_gives_the_same_loss_curve(shell, alone, framework, sync):
-    pair = ["--framework", framework, "--sync", sync]
-    variants = [
-        [],
-        ["--tuning", "stock"],
-        ["--accumulate", 4],
-        ["--clip-norm", 0.5],
-        ["--compression", "fp16"],
-    ]
-    plain, stock, accumulated, clipped, compressed = shell.train_each(
-        [eight_steps(*pair, *variant) for variant in variants], ranks=2
+def test_every_pair_gives_the_same_loss_curve(on_two_ranks, alone, framework, sync):
+    plain, stock, accumulated, clipped, compressed = (
+        on_two_ranks(framework, sync, case)
+        for case in ("plain", "stock", "accumulated", "clipped", "compressed")
     )
-    assert (plain.framework, plain.sync) == (framework, sync)
     for run in (plain, stock, accumulated):
         assert gap(run, alone["plain"]) < 1e-4, run.command
     assert gap(clipped, alone["clipped"]) < 1e-4  # so it is the averaged gradient that is clipped
@@ -66,37 +107,34 @@ def test_every_pair_gives_the_same_loss_curve(shell, alone, framework, sync):
     assert compressed.ranks.weights_checksum[0] != plain.ranks.weights_checksum[0]
 
 
-@pytest.mark.parametrize("framework", ["torch", "tensorflow"])
-def test_without_an_exchange_the_replicas_drift_and_that_is_no_fault(shell, framework):
-    run = shell.train(eight_steps("--framework", framework, "--sync", "none"), ranks=2)
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_without_an_exchange_the_replicas_drift_and_that_is_no_fault(on_two_ranks, framework):
+    run = on_two_ranks(framework, "none", "plain")
     assert len(set(run.ranks.weights_checksum)) == 2
     assert run.valid
     assert run.exchange["transport"] == "none"
 
 
-@pytest.mark.parametrize(
-    ("framework", "exchanges"),
-    [("torch", "horovod mpi ddp"), ("tensorflow", "horovod mpi"), ("tensorflow", "grpc")],
-)
-def test_a_slow_rank_shows_as_its_compute_and_the_others_wait(shell, framework, exchanges):
-    model = ROOT / f"tests/backends/slow_{framework}_model.py"
-    flags = words(f"--framework {framework} --batch-size 4 --steps 5 --model", model)
-    for run in shell.train_each([[*flags, "--sync", sync] for sync in exchanges.split()], ranks=2):
-        compute, waiting = (
-            np.median(phase[:, ~run.steps.warmup], axis=1) for phase in (run.steps.compute, run.steps.sync)
-        )
-        assert compute[1] >= 0.3, run.sync
-        assert waiting[0] > compute[0], run.sync
-        assert waiting[1] < compute[1], run.sync
-        phases = run.steps.data + run.steps.compute + run.steps.sync + run.steps.update
-        assert (phases <= run.steps.seconds * 1.001).all(), run.sync
+@pytest.mark.parametrize(("framework", "sync"), PAIRS)
+def test_a_slow_rank_shows_as_its_compute_and_the_others_wait(on_two_ranks, framework, sync):
+    steps = on_two_ranks(framework, sync, "slow").steps
+    compute, waiting = (np.median(phase[:, ~steps.warmup], axis=1) for phase in (steps.compute, steps.sync))
+    assert compute[1] >= 0.3
+    assert waiting[0] > compute[0]
+    assert waiting[1] < compute[1]
+    assert (steps.data + steps.compute + steps.sync + steps.update <= steps.seconds * 1.001).all()
 
 
-@pytest.mark.parametrize(("framework", "exchanges"), [("torch", "ddp mpi"), ("tensorflow", "grpc")])
-def test_a_gan_stays_identical_under_the_other_exchanges(shell, framework, exchanges):
-    gan = f"--framework {framework} --model dcgan --size resolution=16,width=4 --batch-size 4 --accumulate 2"
-    for run in shell.train_each([f"{gan} --steps 3 --sync {sync}" for sync in exchanges.split()], ranks=2):
-        assert len(set(run.ranks.weights_checksum)) == 1, run.sync
+@pytest.mark.parametrize(("framework", "sync"), [pair for pair in PAIRS if "horovod" not in pair])
+def test_a_gan_stays_identical_under_the_other_exchanges(on_two_ranks, framework, sync):
+    assert len(set(on_two_ranks(framework, sync, "gan").ranks.weights_checksum)) == 1
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_compiling_changes_nothing_but_rounding(on_two_ranks, framework):
+    eager, compiled = (on_two_ranks(framework, "horovod", case) for case in ("eager", "compiled"))
+    assert compiled.settings["compile"] is True
+    np.testing.assert_allclose(compiled.steps.loss, eager.steps.loss, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,8 @@ import os, signal, sys
 from mpibench import train
 from mpibench.watchdog import pulse
 name, step, step_done = sys.argv.pop(1), int(sys.argv.pop(1)), pulse.step_done
+if unbroken := os.environ.get("FIRST"):
+    assert train.main(unbroken.split()) == 0
 pulse.step_done = lambda n: os.kill(os.getpid(), getattr(signal, name)) if n == step else step_done(n)
 sys.exit(train.main(sys.argv[1:]))
 """
@@ -33,15 +35,21 @@ def _model(shell):
     (shell.folder / "net.py").write_text(MODEL)
 
 
-def signalled(shell, name, step, *flags, ranks=2):
-    return shell.run(mpirun(ranks), [sys.executable, "-c", SIGNALLED, name, step], FLAGS, *flags)
+def signalled(shell, name, step, *flags, ranks=2, first=""):
+    """`first` is a run to finish before it, in the same launch."""
+    program = [sys.executable, "-c", SIGNALLED, name, step]
+    return shell.run(mpirun(ranks), program, FLAGS, *flags, env={"FIRST": first})
 
 
 @pytest.mark.parametrize(("framework", "output"), [("torch", "out/run.h5"), ("tensorflow", "out")])
 def test_a_requeued_run_resumes_to_the_same_loss_curve_in_the_same_file(shell, framework, output):
-    unbroken = shell.train(FLAGS, f"--framework {framework}", ranks=2)
+    need_modules(framework)
     flags = f"--framework {framework} --checkpoint state --output {output}"
-    assert "The same command resumes it" in signalled(shell, "SIGTERM", 13, flags).refusal(code=3)
+    broken = signalled(
+        shell, "SIGTERM", 13, flags, first=f"{FLAGS} --framework {framework} --output whole.h5"
+    )
+    assert "The same command resumes it" in broken.refusal(code=3)
+    unbroken = read_run(shell.folder / "whole.h5")
     if framework == "torch":
         assert (
             "resuming after 14 steps"

@@ -39,10 +39,11 @@ def test_streamed_data_trains_exactly_as_data_in_memory(shell):
     write_mnist(shell.folder / "digits", noise(200), noise(21))
     write_images(shell.folder / "photos", per_class=20)
     common = "--model lenet --sync mpi --batch-size 4 --epochs 2"
-    for data in ("--dataset mnist --data-dir digits", "--dataset images --data-dir photos"):
-        held, streamed = shell.train_each(
-            [f"{common} {data} --data-mode {m}" for m in ("memory", "stream")], ranks=2
-        )
+    sources = "--dataset mnist --data-dir digits", "--dataset images --data-dir photos"
+    runs = shell.train_each(
+        [f"{common} {data} --data-mode {mode}" for data in sources for mode in ("memory", "stream")], ranks=2
+    )
+    for held, streamed in (runs[:2], runs[2:]):
         assert list(streamed.ranks.weights_checksum) == list(held.ranks.weights_checksum)
         assert list(streamed.epochs.metric) == list(held.epochs.metric)
         assert (held.data["mode"], streamed.data["mode"]) == ("memory", "stream")

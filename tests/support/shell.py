@@ -76,7 +76,8 @@ class Shell:
             stderr=subprocess.PIPE,
             text=True,
             errors="replace",
-            start_new_session=True,
+            # Not a session: Linux gives each an equal share, which ranks that wait could not yield to others.
+            process_group=0,
             # Tests started in the background would pass on an ignored Ctrl-C.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         ) as process:
