@@ -1,6 +1,7 @@
-"""Finding other programs, and tying their lives to ours."""
+"""Finding other programs and the frameworks, and tying a program's life to ours."""
 
 import ctypes
+import importlib.util
 import os
 import shutil
 import signal
@@ -19,6 +20,13 @@ def search_path() -> str:
 
 def find_program(*names: str) -> str | None:
     return next(filter(None, (shutil.which(name, path=search_path()) for name in names)), None)
+
+
+def missing_framework(name: str) -> str | None:
+    """What to tell the user, if it is not installed. It is not imported."""
+    if importlib.util.find_spec(name):
+        return None
+    return f"{name} is not installed. Run `pip install {name}`, or load your site's module."
 
 
 def die_with_parent() -> None:

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from mpibench.errors import BadInput
+from mpibench.programs import missing_framework
 from mpibench.settings import Settings
 
 _REBUILD = "Run `mpibench install-horovod`, or pass --sync mpi."
@@ -29,8 +30,8 @@ def configure_environment(settings: Settings) -> None:
 
 
 def load_backend(name: str) -> ModuleType:
-    if importlib.util.find_spec(name) is None:
-        raise BadInput(f"{name} is not installed. Run `pip install {name}`, or load your site's module.")
+    if lack := missing_framework(name):
+        raise BadInput(lack)
     with _hidden(_KERAS_EXTRAS if name == "tensorflow" else ()):
         return importlib.import_module(f"mpibench.backends.{name}")
 

@@ -1,6 +1,5 @@
 """Finds the compiler, the MPI and the frameworks, and names what is missing before a build starts."""
 
-import importlib.util
 import json
 import os
 import shlex
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from mpibench.errors import BadInput
 from mpibench.launching import NO_MPI_LIBRARY
-from mpibench.programs import find_program
+from mpibench.programs import find_program, missing_framework
 
 # Each probe runs in a process of its own and prints one line of JSON last.
 _FRAMEWORK_PROBES = {
@@ -68,9 +67,9 @@ def find_compiler() -> tuple[str, ...]:
 
 
 def find_frameworks(wanted: list[str] | None) -> list[Framework]:
-    installed = [name for name in FRAMEWORKS if importlib.util.find_spec(name)]
-    if missing := [name for name in wanted or [] if name not in installed]:
-        raise BadInput(f"{missing[0]} is not installed. Run `pip install {missing[0]}` or load its module.")
+    if lack := next(filter(None, map(missing_framework, wanted or [])), None):
+        raise BadInput(lack)
+    installed = [name for name in FRAMEWORKS if not missing_framework(name)]
     if not installed:
         raise BadInput("neither PyTorch nor TensorFlow is installed. Run `pip install torch` first.")
     frameworks = []

@@ -1,11 +1,11 @@
 """Looks for what the ranks will need, so that a sweep need not wait in the queue to find it missing."""
 
-import importlib.util
 from collections.abc import Sequence
 from functools import cache
 
 from mpibench.data.catalogue import SOURCES, open_dataset
 from mpibench.errors import BadInput
+from mpibench.programs import missing_framework
 from mpibench.settings import Settings
 from mpibench.sweep.point import Point
 from mpibench.sweep.resolving import is_built_in
@@ -14,21 +14,17 @@ from mpibench.workload.model_file import load_model_file
 
 def missing_here(points: Sequence[Point]) -> list[str]:
     """Warnings and not refusals, as the nodes may have what this machine lacks."""
-    found = []
+    found, frameworks = [], set()
     for point in points:
         target = point.target
         own_environment = target.python or target.wrapper or target.setup or target.modules
         if own_environment or point.command or point.environment or "comm" in point.values:
             continue
         settings = Settings(**point.flags)
-        found.append(_missing_framework(settings.framework))
+        frameworks.add(settings.framework)
         found.append(_missing_data(settings.dataset, settings.data_dir, settings.model))
+    found += map(missing_framework, sorted(frameworks))
     return [f"Warning: on this machine, {lack}" for lack in dict.fromkeys(found) if lack]
-
-
-@cache
-def _missing_framework(name: str) -> str | None:
-    return None if importlib.util.find_spec(name) else f"{name} is not installed. Run `pip install {name}`."
 
 
 @cache

@@ -3,13 +3,11 @@
 import pytest
 
 from mpibench.cli import main
-from mpibench.sweep import preflight
 
 
 @pytest.fixture
 def warnings(plan, capsys):
     def of(flags):
-        preflight._missing_framework.cache_clear()
         assert main(["sweep", "--dry-run", "--ranks", "1", "--repeats", "2", *flags.split()]) == 0
         return capsys.readouterr().err.splitlines()
 
@@ -23,10 +21,11 @@ def test_missing_data_is_warned_of_once(warnings, tmp_path):
 
 
 def test_a_missing_framework_is_warned_of_unless_the_target_brings_its_own(warnings, monkeypatch, tmp_path):
-    monkeypatch.setattr(preflight.importlib.util, "find_spec", lambda name: name != "tensorflow")
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name != "tensorflow")
     assert warnings("--framework torch") == []
     assert warnings("--framework torch,tensorflow") == [
-        "Warning: on this machine, tensorflow is not installed. Run `pip install tensorflow`."
+        "Warning: on this machine, tensorflow is not installed. "
+        "Run `pip install tensorflow`, or load your site's module."
     ]
     (tmp_path / "site.toml").write_text('modules = ["tensorflow"]')
     assert warnings("--framework tensorflow --site site.toml") == []
