@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from tests.support.needs import ROOT, need_fashion_mnist
+from tests.support.needs import FASHION_MNIST, ROOT, need_fashion_mnist
 from tests.support.shell import QUICK, Shell, words
 
 PAIRS = [
@@ -17,6 +17,13 @@ FRAMEWORKS = ["torch", "tensorflow"]
 LAUNCHES = {
     "torch": [("none", "mpi", "ddp", "horovod")],
     "tensorflow": [("none", "mpi", "horovod"), ("grpc",)],
+}
+VARIANTS = {
+    "plain": [],
+    "stock": ["--tuning", "stock"],
+    "accumulated": ["--accumulate", 4],
+    "clipped": ["--clip-norm", 0.5],
+    "compressed": ["--compression", "fp16"],
 }
 
 
@@ -39,21 +46,18 @@ def alone(tmp_path_factory):
 
 
 def cases(framework, sync):
+    """Without Fashion-MNIST there are no curves, and the other cases still run."""
+    curves = {"plain": []} if sync == "none" else VARIANTS
+    found = {name: eight_steps(*more) for name, more in curves.items() if FASHION_MNIST.is_dir()}
     if sync == "none":
-        return {"plain": eight_steps()}
-    found = {
-        "plain": eight_steps(),
-        "stock": eight_steps("--tuning", "stock"),
-        "accumulated": eight_steps("--accumulate", 4),
-        "clipped": eight_steps("--clip-norm", 0.5),
-        "compressed": eight_steps("--compression", "fp16"),
-        "slow": words("--batch-size 4 --steps 5 --model", ROOT / f"tests/backends/slow_{framework}_model.py"),
-    }
+        return found
+    found["slow"] = words(
+        "--batch-size 4 --steps 5 --model", ROOT / f"tests/backends/slow_{framework}_model.py"
+    )
     if sync == "horovod":
         return found | {"eager": QUICK, "compiled": [*QUICK, "--compile"]}
-    return found | {
-        "gan": "--model dcgan --size resolution=16,width=4 --batch-size 4 --accumulate 2 --steps 3"
-    }
+    found["gan"] = "--model dcgan --size resolution=16,width=4 --batch-size 4 --accumulate 2 --steps 3"
+    return found
 
 
 @pytest.fixture(scope="module")
@@ -97,8 +101,7 @@ def test_the_number_of_ranks_does_not_change_the_loss_curve(shell, alone, ranks)
 @pytest.mark.parametrize(("framework", "sync"), PAIRS)
 def test_every_pair_gives_the_same_loss_curve(on_two_ranks, alone, framework, sync):
     plain, stock, accumulated, clipped, compressed = (
-        on_two_ranks(framework, sync, case)
-        for case in ("plain", "stock", "accumulated", "clipped", "compressed")
+        on_two_ranks(framework, sync, each) for each in VARIANTS
     )
     for run in (plain, stock, accumulated):
         assert gap(run, alone["plain"]) < 1e-4, run.command
@@ -109,6 +112,7 @@ def test_every_pair_gives_the_same_loss_curve(on_two_ranks, alone, framework, sy
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_without_an_exchange_the_replicas_drift_and_that_is_no_fault(on_two_ranks, framework):
+    need_fashion_mnist()
     run = on_two_ranks(framework, "none", "plain")
     assert len(set(run.ranks.weights_checksum)) == 2
     assert run.valid
