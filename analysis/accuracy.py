@@ -56,7 +56,12 @@ def _row(each: Study, line: Line, batch: BatchRuns, clock: Clock) -> Row:
     same_speed = len({(config_key_of(run, "steady"), run.world_size) for run in seeds}) == 1
     return {
         **{"model": each.example.model, "dataset": seeds[0].settings.get("dataset"), "budget": each.budget},
-        **{"line": line.label, "lr_scaling": line.rule or None, "learning_rate": seeds[0].learning_rate},
+        **{
+            "line": line.label,
+            "optimizer": seeds[0].settings.get("optimizer"),
+            "lr_scaling": line.rule or None,
+            "learning_rate": seeds[0].learning_rate,
+        },
         **{"global_batch_size": batch.global_batch_size, "batch_size": batch.batch_size},
         **{"seeds": len(seeds), "diverged": len(seeds) - len(final), "metric": each.example.metric},
         "quality": statistics.fmean(final) if final else None,

@@ -81,7 +81,7 @@ def _noise_rows(run: Run, shared: dict[int, str]) -> list[Row]:
     ]
     steps = noise.step_seconds(run)
     if warmup := noise.unfinished_warmup(steps):
-        enough = len(run.steps.warmup) - run.measured_steps + warmup[0]
+        enough = int(np.flatnonzero(~run.steps.warmup)[warmup[0]])
         words = f"the first {count(warmup[0], 'measured step')} raised the mean step time by {warmup[1]:.0%}"
         found.append((None, "unfinished_warmup", f"{words}; raise --warmup-steps to {enough}"))
         steps = steps[warmup[0] :]

@@ -39,6 +39,7 @@ def epoch_samples(run: Run) -> int | None:
 def _startup(run: Run) -> float:
     steps = len(run.steps.warmup) * run.seconds() / run.measured_steps
     rest = run.seconds("process") - steps - np.nansum(run.epochs.evaluation_seconds)
+    rest -= run.gradient_norms.seconds.sum() if run.gradient_norms else 0
     return float(max(0, rest)) if math.isfinite(rest) else 0
 
 

@@ -132,6 +132,7 @@ def _option(series: Series, prediction: Prediction, work: Work) -> Option | None
         return None
     per_epoch = work.epoch_size and work.epoch_size // (batch or 1) * (batch or 1)
     amount: float | None  # samples, or multiples of the measured work
+    waste = 1.0  # the factor on the samples, for a batch of this size
     to_target = work.learning and not work.epochs
     if work.learning and not (batch and per_epoch and run.counts_samples and work.learning.covers(batch)):
         return None
@@ -139,6 +140,10 @@ def _option(series: Series, prediction: Prediction, work: Work) -> Option | None
         amount = work.learning.fit.steps(batch) * batch
         epochs, doubt = amount / per_epoch, math.hypot(doubt, work.learning.fit.error)
         asked_epochs = epochs * math.exp(Z90 * work.learning.fit.error)
+    elif work.noise and epochs:
+        epochs, waste = epochs * work.noise.factor(batch), work.noise.factor(batch)
+        amount = work.epoch_size and work.epoch_size * epochs
+        doubt, asked_epochs = math.hypot(doubt, work.noise.error(batch)), epochs
     elif run.counts_samples:
         amount = per_epoch and epochs and per_epoch * epochs
     else:
@@ -149,13 +154,17 @@ def _option(series: Series, prediction: Prediction, work: Work) -> Option | None
         slow, fast = replace(prediction, error=math.hypot(prediction.error, doubt)).spread
         total = training + overheads.seconds(epochs or 0, ranks)
         # The job runs for whole epochs, and start-up varies far more than steps do.
-        most = math.ceil(asked_epochs) / epochs if to_target and asked_epochs and epochs else 1
+        most = (
+            math.ceil(asked_epochs) / epochs if (to_target or work.noise) and asked_epochs and epochs else 1
+        )
         steady, startup = total - overheads.startup_seconds, overheads.startup_seconds
         longest = steady * max(1 / slow, most / prediction.spread[0])
         seconds = total, steady / fast + 0.7 * startup, longest + 1.5 * startup
-    learner = work.learning.recipe(batch) if work.learning else run
+    learner = work.learning.recipe(batch) if work.learning else work.noise.run if work.noise else run
     whole_epochs = math.ceil(asked_epochs) if asked_epochs else None
     effort = (
-        (training if to_target else prediction.seconds_per_sample) * ranks * (1 if run.on_gpus else threads)
+        (training if to_target else prediction.seconds_per_sample * waste)
+        * ranks
+        * (1 if run.on_gpus else threads)
     )
     return Option(series, prediction, ranks, threads, batch, learner, whole_epochs, training, seconds, effort)

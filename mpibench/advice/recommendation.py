@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from mpibench.advice.choice import choose
 from mpibench.advice.critical_batch import CriticalBatch, critical_batch, reached_target
+from mpibench.advice.noise_estimate import noise_estimate
 from mpibench.advice.options import Option, options_of
 from mpibench.advice.predicting import predict
 from mpibench.advice.prediction import FURTHEST, Declined, Prediction
@@ -95,7 +96,13 @@ def _recommendation(
     family = [forecast.series for forecast in forecasts]
     study, found = _learning(family[0].curve.baseline.first, batches)
     fitted = found if isinstance(found, CriticalBatch) else None
-    work = work_for(family, question, fitted or (reached_target(study) if study else None))
+    example, smallest = (
+        family[0].curve.baseline.first,
+        min(each.curve.baseline.global_batch_size for each in family),
+    )
+    probed = [run for run in context.runs if run.gradient_norms and _learns_for(run, example)]
+    noise = None if fitted else noise_estimate(probed, smallest, context.target)
+    work = work_for(family, question, fitted or (reached_target(study) if study else None), noise)
     if doubt := next((each for series in family for each in open_doubts(series.curve)), None):
         why = (
             f"{doubt.explanation}. If the table is right, confirm one of its columns with --column KEY=HEADER"
@@ -103,8 +110,9 @@ def _recommendation(
         return Recommendation(name, work, (), {}, why, doubted=True)
     if obstacle := why_not(work, family[0].curve.baseline.first, question):
         return Recommendation(name, work, (), {}, obstacle)
-    if context.target and not fitted:
-        missing = found or ("no sweep over batch sizes was run with --epochs")
+    if context.target and not (fitted or noise):
+        missing = found or "no sweep over batch sizes was run with --epochs"
+        missing = "no run with --noise-scale reached it with enough probes" if probed else missing
         return Recommendation(name, work, (), {}, f"the time to the target is unknown, because {missing}")
     options, too_large = options_of(
         [(o.series, each) for o in forecasts for each in (*o.measured, *o.asked)], work
@@ -124,17 +132,22 @@ def _recommendation(
 def _learning(
     run: Run, batches: Sequence[tuple[Study, CriticalBatch | str]]
 ) -> tuple[Study | None, CriticalBatch | str | None]:
-    """Speed that was measured on synthetic data goes with learning on real data, but not the reverse."""
-
-    def network(each: Run) -> tuple[object, ...]:
-        return each.model, each.settings.get("size"), own_work_of(each)
-
-    own = run.settings.get("dataset")
     fitting = [
-        (dataset != "synthetic", isinstance(found, CriticalBatch), n)
+        (study.example.settings.get("dataset") != "synthetic", isinstance(found, CriticalBatch), n)
         for n, (study, found) in enumerate(batches)
-        if network(study.example) == network(run)
-        and own in ("synthetic", dataset := study.example.settings.get("dataset"))
-        and (own == "synthetic" or data_of(run) == data_of(study.example))
+        if _learns_for(study.example, run)
     ]
     return batches[max(fitting)[-1]] if fitting else (None, None)
+
+
+def _learns_for(learner: Run, timed: Run) -> bool:
+    """Speed that was measured on synthetic data goes with learning on real data, but not the reverse."""
+
+    def network(run: Run) -> tuple[object, ...]:
+        return run.model, run.settings.get("size"), run.settings.get("arguments"), own_work_of(run)
+
+    def data(run: Run) -> tuple[object, ...]:
+        return run.settings.get("dataset"), data_of(run)
+
+    is_synthetic = timed.settings.get("dataset") == "synthetic"
+    return network(learner) == network(timed) and (is_synthetic or data(learner) == data(timed))

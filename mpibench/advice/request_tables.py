@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from mpibench.advice.critical_batch import CriticalBatch
+from mpibench.advice.noise_estimate import AGREEMENT
 from mpibench.advice.options import Option
 from mpibench.advice.prediction_tables import status
 from mpibench.advice.recommendation import Recommendation
@@ -10,6 +11,7 @@ from mpibench.base.formatting import count, duration, metric_value, number
 from mpibench.render.content import Column, Row, Table, filled
 from mpibench.report.learning import Study
 from mpibench.report.statistics import Estimate
+from mpibench.results.noise_scale import rounded
 
 
 def critical_batch_row(study: Study, found: CriticalBatch | str) -> Row:
@@ -61,6 +63,8 @@ def option_row(recommendation: Recommendation, option: Option) -> Row:
         "node_hours": option.seconds
         and option.prediction.nodes
         and option.prediction.nodes * option.time / 3600,
+        "sample_factor": recommendation.work.noise
+        and recommendation.work.noise.factor(option.global_batch_size),
         "joules": option.joules,
         "peak_memory_bytes": option.peak_memory_bytes,
     }
@@ -77,6 +81,7 @@ def recommendation_table(recommendation: Recommendation, rows: Sequence[Row], on
         *(Column.whole(key) for key in ("ranks", "nodes", "threads")),
         Column.whole("batch_size", "batch size per rank"),
         Column("learning_rate", "learning rate", "{:.4g}".format),
+        Column("sample_factor", "samples needed", "{:.2f}×".format),
         Column("seconds", "wall time", duration),
         Column("device_hours", f"{device_name(recommendation)}-hours"),
         Column("joules", "GPU energy (kWh)", lambda joules: number(joules / 3.6e6)),
@@ -88,12 +93,12 @@ def recommendation_table(recommendation: Recommendation, rows: Sequence[Row], on
     else:
         notes = ["For times and costs, give --epoch-size and --epochs."]
     if (
-        not recommendation.work.learning
+        not (recommendation.work.learning or recommendation.work.noise)
         and len({option.global_batch_size for option in recommendation.options}) > 1
     ):
         notes.append(
-            "With a larger batch size, the model may learn less from the same samples. A sweep over "
-            "batch sizes shows how much less."
+            "With a larger batch size, the model may learn less from the same samples. A run with "
+            "--noise-scale estimates how much less, and a sweep over batch sizes measures it."
         )
     title = f"{recommendation.name}: what to request for {rows[0]['work']}"
     return Table("recommendations", title, filled(columns, rows), rows, notes, on_terminal)
@@ -114,6 +119,12 @@ def recommendation_finding(recommendation: Recommendation) -> str:
         cost = f" The estimated wall time is {Column('seconds', '', duration).cell(row)}, including start-up."
         cost += f" The estimated cost is {number(row['device_hours'])} {device_name(recommendation)}-hours."
     caveats = "".join(f" {words}" for words in recommendation.chosen["recommended"].caveats)
+    if noise := recommendation.work.noise:
+        caveats += (
+            " This includes the extra samples that a larger batch needs. They are an estimate from the "
+            f"gradient noise scale, which puts the critical batch size at {rounded(noise.critical)}. In "
+            f"our comparisons, such estimates were within a factor of {AGREEMENT} of real sweeps."
+        )
     only = " No other size is known." if len(recommendation.options) == 1 else ""
     reason = "" if only else f"This is {recommendation.reason}. "
     request = f"request {where}. {reason}Its speed is {row['status']}"

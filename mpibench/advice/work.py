@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mpibench.advice.critical_batch import CriticalBatch, Learned
 from mpibench.advice.duration import epoch_samples
+from mpibench.advice.noise_estimate import NoiseEstimate
 from mpibench.advice.series import Series
 from mpibench.base.formatting import metric_value
 from mpibench.config.question import Question
@@ -19,8 +20,14 @@ class Work:
     epochs: float | None
     epoch_size: int | None
     learning: Learned | None = None  # which batches and rates learn; and, with no epochs, how soon
+    noise: NoiseEstimate | None = None  # how many more epochs a larger batch needs
 
     def describe(self, run: Run) -> str:
+        if (noise := self.noise) and noise.target:
+            return f"reaching {noise.run.metric} {metric_value(noise.run.metric, noise.target)}"
+        if noise:
+            amount = replace(self, noise=None).describe(run)
+            return f"the progress of {amount} at global batch size {noise.batch_size}"
         if self.learning and not self.epochs:
             study = self.learning.study
             return f"reaching {study.example.metric} {metric_value(study.example.metric, study.target)}"
@@ -32,17 +39,21 @@ class Work:
         return f"{self.epochs:g} epoch{'s' * (self.epochs != 1)}{size}"
 
 
-def work_for(family: Sequence[Series], question: Question, learning: Learned | None) -> Work:
+def work_for(
+    family: Sequence[Series], question: Question, learning: Learned | None, noise: NoiseEstimate | None
+) -> Work:
     runs = [run for series in family for point in series.curve.points for run in point.runs]
-    example = learning.study.example if learning else runs[0]
+    example = learning.study.example if learning else noise.run if noise else runs[0]
     size = question.epoch_size or epoch_samples(example)
+    if noise and noise.samples and size:
+        return Work(noise.samples / size, size, learning, noise)
     if learning:
         as_swept = None if isinstance(learning, CriticalBatch) else example.settings.get("epochs") or 1
-        return Work(question.epochs or as_swept, size, learning)
-    longest = max(run.settings.get("epochs") or 0 for run in runs)
+        return Work(question.epochs or as_swept, size, learning, noise)
+    longest = max(run.settings.get("epochs") or 0 for run in [example, *runs])
     if not runs[0].counts_samples:  # its time can be stretched only if it says how many epochs that was
         return Work(longest and (question.epochs or longest), None)
-    return Work(question.epochs or longest or 1, size)
+    return Work(question.epochs or longest or 1, size, None, noise)
 
 
 def why_not(work: Work, run: Run, question: Question) -> str | None:
@@ -50,7 +61,7 @@ def why_not(work: Work, run: Run, question: Question) -> str | None:
     if not run.counts_samples and (question.epoch_size or (question.epochs and not work.epochs)):
         unstated = "how many samples" if question.epoch_size else "how many epochs"
         return f"its times do not say {unstated} they cover"
-    data = work.learning.study.example if work.learning else run
+    data = work.learning.study.example if work.learning else work.noise.run if work.noise else run
     held = data.data.get("train_samples", math.inf)
     if data.settings.get("dataset") != "synthetic" and (question.epoch_size or 0) > held:
         return f"--epoch-size is more than the {held:,} samples of its data set"

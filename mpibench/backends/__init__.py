@@ -129,6 +129,13 @@ class Trainer(Protocol):
     def step(self, batches: Sequence[Any], learning_rate: float) -> None:
         """One update from these uploaded passes, timed on the stopwatch. It must not wait for a GPU."""
 
+    def squared_gradient_norms(self, batches: Sequence[Batch]) -> tuple[float, float]:
+        """The mean over this rank's passes, and that of the mean gradient over all passes and ranks.
+
+        Collective. It changes nothing, and is not timed. If the network is sharded, both are of this rank's
+        shards, and a pass is that of all ranks together.
+        """
+
     def predict(self, batch: Batch) -> np.ndarray:
         """What the task's `metric_inputs` takes. It is collective only if the network is sharded."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, SupportsFloat
 
 import numpy as np
 
@@ -36,6 +36,13 @@ class Watcher(Protocol):
 
     def training(self) -> Training | None:
         """None if it has seen none."""
+
+    def probe_gradients(self) -> None:
+        """In the step that begins now. Raises BadInput if this training does not allow it."""
+
+    def squared_gradient_norms(self) -> tuple[SupportsFloat, SupportsFloat, int]:
+        """Of the step that was probed: the mean over this rank's passes, that of the exchanged mean, and
+        the number of passes. Reading the first two waits for a GPU."""
 
     def replicated_weights(self) -> Iterable[np.ndarray] | None:
         """Those that all ranks should have alike. None if they are sharded."""

@@ -11,6 +11,7 @@ from mpibench.errors import BadInput
 SCRIPT_SETTINGS = (
     *("batch_size", "steps", "warmup_steps", "interface", "device", "gpus", "link", "topology", "threads"),
     *("bind", "sockets", "tuning", "output", "hardware", "peak_flops", "timeout", "snapshot_seconds"),
+    "noise_scale",
 )
 WINDOW = {"steps": 30, "warmup_steps": 5}  # the defaults
 _LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "horovodrun", "mpirun", "mpiexec", "srun")

@@ -32,9 +32,9 @@ Fraction = Annotated[float, Meta(ge=0, lt=1)]
 Flops = Annotated[float, Meta(ge=1e6, le=1e21)]  # a smaller number is meant as TFLOP/s
 Share = Annotated[float, Meta(gt=0, lt=1)]
 
-Optimizer = Literal["sgd", "adam", "adamw"]
+Optimizer = Literal["sgd", "adam", "adamw", "lars", "lamb"]
 LrScaling = Literal["none", "linear", "sqrt"]
-LrSchedule = Literal["constant", "step", "cosine"]
+LrSchedule = Literal["constant", "step", "cosine", "linear", "quadratic"]
 Numbers = dict[str, int | float]
 if TYPE_CHECKING:
     Framework = str
@@ -108,7 +108,13 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Index | None, _about(Role.SIZE, "first steps that are not measured (default: 5; on GPUs, 10)", "N")
     ] = None
 
-    optimizer: Annotated[Optimizer | None, _about(Role.NUMERICS, "the optimizer")] = None
+    noise_scale: Annotated[
+        bool, _about(Role.SIZE, "also estimate the gradient noise scale, for the largest useful batch size")
+    ] = False
+
+    optimizer: Annotated[Optimizer | None, _about(Role.NUMERICS, "lars and lamb are for large batches")] = (
+        None
+    )
     lr: Annotated[
         Positive | None, _about(Role.LEARNING_RATE, "learning rate at the base batch size", "X")
     ] = None
@@ -122,14 +128,21 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         NotNegative | None,
         _about(Role.LEARNING_RATE, "epochs in which the learning rate rises to its scaled value", "E"),
     ] = None
+    lr_warmup_steps: Annotated[
+        Index | None, _about(Role.LEARNING_RATE, "the same warm-up of the learning rate, in steps", "N")
+    ] = None
     lr_schedule: Annotated[
         LrSchedule | None, _about(Role.LEARNING_RATE, "how the learning rate falls afterwards")
     ] = None
     momentum: Annotated[
-        Fraction | None, _about(Role.NUMERICS, "SGD's momentum, or Adam's first beta", "X")
+        Fraction | None, _about(Role.NUMERICS, "the momentum, or the first beta of Adam and LAMB", "X")
     ] = None
     weight_decay: Annotated[
-        NotNegative | None, _about(Role.NUMERICS, "L2 penalty; decoupled weight decay for adamw", "X")
+        NotNegative | None,
+        _about(Role.NUMERICS, "L2 penalty; decoupled weight decay for adamw and lamb", "X"),
+    ] = None
+    trust_coefficient: Annotated[
+        Positive | None, _about(Role.LEARNING_RATE, "the factor on each layer's learning rate in LARS", "X")
     ] = None
     clip_norm: Annotated[
         NotNegative | None,
@@ -259,6 +272,17 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise BadInput("give --batch-size (per rank) or --global-batch-size (in total), not both.")
         if self.steps and self.epochs:
             raise BadInput("give --steps or --epochs, not both.")
+        if self.lr_warmup_steps is not None and self.lr_warmup_epochs is not None:
+            raise BadInput("give --lr-warmup-steps or --lr-warmup-epochs, not both.")
+        if self.noise_scale and self.dataset == "synthetic":
+            raise BadInput(
+                "synthetic data has no meaningful noise scale, because there is nothing to learn from it. "
+                "Give --noise-scale a real --dataset."
+            )
+        if self.noise_scale and (self.jobs or self.page_cache == "cold"):
+            raise BadInput(
+                "--noise-scale cannot go with --jobs or --page-cache cold. Give it a run of its own."
+            )
         if self.sync not in ("auto", *exchanges_of(self.framework)):
             choices = ", ".join(exchanges_of(self.framework))
             raise BadInput(f"--sync {self.sync} does not exist for {self.framework}, which has: {choices}.")

@@ -15,6 +15,7 @@ from mpibench.rank.training.early_stopping import relative_error
 from mpibench.rank.training.loop import Evaluation
 from mpibench.rank.training.plan import Plan
 from mpibench.render.progress import Progress
+from mpibench.results import noise_scale
 from mpibench.results.run import UNSEEN_LOSS, Run
 from mpibench.runtime.stopwatch import Stopwatch
 from mpibench.schedulers.detection import detect_launch
@@ -143,6 +144,8 @@ def _figures(run: Run) -> dict[str, str]:
         )
     if link := run.topology.get("link"):
         lines["link"] = f"{link}; {run.exchange.get('transport', 'unknown transport')}"
+    if run.gradient_norms:
+        lines["noise"] = f"gradient noise scale: {noise_scale.estimate(run.gradient_norms)}"
     if len(run.epochs.metric):
         lines["quality"] = quality(run.metric, run.epochs.metric[-1], run.settings.get("dataset", ""))
     return lines
@@ -163,6 +166,7 @@ def _work_figures(run: Run) -> dict[str, str]:
 def _watched_figures(run: Run) -> dict[str, str]:
     """What our own training says before it starts."""
     steps, measured, warmup = run.steps, ~run.steps.warmup, int(run.steps.warmup.sum())
+    warmup = min(warmup, run.settings.get("warmup_steps", warmup))  # the other unmeasured steps are probes
     lines = {
         "model": f"{run.model} in {run.framework}, {run.parameters:,} parameters",
         "ranks": f"{run.world_size} on {count(run.nodes, 'host')}, exchange: {run.sync}",

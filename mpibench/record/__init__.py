@@ -18,11 +18,12 @@ from mpibench.rank.entry import exit_with_error
 if TYPE_CHECKING:
     from mpibench.rank.recording.program import Options
 
-_SWITCHES = ("--to-end", "--batch-size-may-differ", "-h", "--help")
+_SWITCHES = ("--to-end", "--noise-scale", "--batch-size-may-differ", "-h", "--help")
 _HELP = {
     "batch_size": "samples per rank in each optimizer step, where they cannot be counted",
     "steps": f"optimizer steps to measure (default: {WINDOW['steps']})",
     "warmup_steps": f"first steps that are not measured (default: {WINDOW['warmup_steps']})",
+    "noise_scale": "also estimate the gradient noise scale, in every second step, which is then not measured",
     "interface": "network interface (default: as the script's libraries choose)",
     "device": "refuse to measure if the script trains on another kind of device",
     "threads": "threads per rank (default: as the script chooses)",

@@ -63,6 +63,7 @@ def config_key_of(run: Run, clock: Clock) -> ConfigKey:
     elif clock == "process":  # start-up weighs more in a shorter run
         epochs = settings.get("epochs")
         config |= {"epochs": epochs, "epoch_size": settings.get("epoch_size")}
+        config["noise_scale"] = settings.get("noise_scale") or None  # its probes take time
         config["steps"] = None if epochs else len(run.steps.warmup)
     return frozenset((name, str(value)) for name, value in config.items() if value not in (None, ""))
 

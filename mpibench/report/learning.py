@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -63,6 +63,23 @@ class Study:
 def diverged(run: Run) -> bool:
     judged = len(run.epochs.metric) and np.isfinite(run.epochs.metric).all()
     return any(name in run.flags for name in DIVERGENCE) or not judged
+
+
+def recipe_of(run: Run) -> ConfigKey:
+    """What changes how it learns, apart from the batch size and the scaling rule."""
+    values = {name: run.settings[name] for name in (*_RECIPE, "variant") if name in run.settings}
+    values |= {"framework": run.framework} if run.framework else {}
+    return frozenset((name, str(value)) for name, value in values.items())
+
+
+def recipe_labels(recipes: Collection[ConfigKey]) -> dict[ConfigKey, list[str]]:
+    """Each optimizer has a recipe of its own, so its name stands for all in which it differs from others."""
+    labels: dict[ConfigKey, list[str]] = {}
+    for optimizer in (optimizers := {dict(recipe).get("optimizer") for recipe in recipes}):
+        apart = Differences(alike := [each for each in recipes if dict(each).get("optimizer") == optimizer])
+        name = [optimizer.upper().replace("ADAM", "Adam")] if optimizer and len(optimizers) > 1 else []
+        labels |= {recipe: [*name, *apart.of(recipe)] for recipe in alike}
+    return labels
 
 
 def learning_studies(runs: Sequence[Run], target: float | None) -> list[Study]:
@@ -129,14 +146,11 @@ def _lines(runs: Sequence[Run]) -> tuple[Line, ...]:
     members: dict[tuple[str, ConfigKey], list[Run]] = defaultdict(list)
     at_base: dict[ConfigKey, list[Run]] = defaultdict(list)  # where every rule gives the same rate
     for run in runs:
-        values = {name: run.settings[name] for name in _RECIPE if name in run.settings}
-        values |= {"framework": run.framework} if run.framework else {}
-        values |= {"variant": run.settings["variant"]} if "variant" in run.settings else {}
-        recipe = frozenset((name, str(value)) for name, value in values.items())
+        recipe = recipe_of(run)
         line = members[run.settings.get("lr_scaling", ""), recipe]
         is_base = str(run.global_batch_size) == str(run.settings.get("base_batch_size"))
         (at_base[recipe] if is_base else line).append(run)
-    apart = Differences(recipe for _, recipe in members)
+    labels = recipe_labels([recipe for _, recipe in members])
     order = [*RULE_NAMES, ""]
     lines = []
     for rule, recipe in sorted(
@@ -145,7 +159,7 @@ def _lines(runs: Sequence[Run]) -> tuple[Line, ...]:
         batches = defaultdict(list)
         for run in [*at_base[recipe], *members[rule, recipe]]:
             batches[run.global_batch_size, run.batch_size].append(run)
-        label = listed(RULE_NAMES.get(rule, rule), *apart.of(recipe)) or ("own learning rate")
+        label = listed(RULE_NAMES.get(rule, rule), *labels[recipe]) or ("own learning rate")
         lines.append(
             Line(rule, recipe, label, tuple(BatchRuns(*k, tuple(batches[k])) for k in sorted(batches)))
         )

@@ -18,7 +18,7 @@ from mpibench.config.comm import COLLECTIVES
 from mpibench.errors import BadInput
 from mpibench.results.comm import CommRun, Pairs, Sizes
 from mpibench.results.h5_reading import read_array, read_attributes, read_columns, read_tree
-from mpibench.results.run import PHASES, Epochs, Ranks, Run, Steps, Tree
+from mpibench.results.run import PHASES, Epochs, GradientNorms, Ranks, Run, Steps, Tree
 from mpibench.results.validation import check_result, check_root
 
 FORMAT, COMM_FORMAT, FORMAT_VERSION = "mpibench", "mpibench-comm", 1
@@ -43,7 +43,8 @@ def encode(run: Run | CommRun) -> memoryview:
             _write(file, COMM_FORMAT, {name: getattr(run, name) for name in _COMM_ROOT + _COMM_TREES}, tables)
         else:
             tree = {name: getattr(run, name) for name in (*_REQUIRED, *_OPTIONAL, *_TREES)}
-            _write(file, FORMAT, tree, {"steps": run.steps, "epochs": run.epochs, "ranks": run.ranks})
+            tables = {name: getattr(run, name) for name in ("steps", "epochs", "ranks", "gradient_norms")}
+            _write(file, FORMAT, tree, tables)
             file["epochs/metric"].attrs.update(name=run.metric, higher_is_better=run.higher_is_better)
             if run.samples is not None:
                 _write_array(file, "samples", run.samples, "pixel values")
@@ -128,20 +129,25 @@ def _read(file: h5py.File, root: Tree, path: Path) -> Run:
         higher_is_better=bool(about.get("higher_is_better", name in ("accuracy", "auc"))),
         samples=read_array(file["samples"].id, path) if "samples" in file else None,
         path=path,
+        gradient_norms=_table(file, GradientNorms, "gradient_norms", path),
     )
 
 
-def _read_comm(file: h5py.File, root: Tree, path: Path) -> CommRun:
-    def table(kind: Any, name: str) -> Any:
-        columns = read_columns(file.id, name, path)
-        return kind(*(columns[column.name] for column in dataclasses.fields(kind)))
+def _table(file: h5py.File, kind: Any, name: str, path: Path) -> Any:
+    """None if the file lacks it."""
+    if name not in file:
+        return None
+    columns = read_columns(file.id, name, path)
+    return kind(*(columns[column.name] for column in dataclasses.fields(kind)))
 
+
+def _read_comm(file: h5py.File, root: Tree, path: Path) -> CommRun:
     return CommRun(
         **{name: root[name] for name in _COMM_ROOT},
         **_trees(file, _COMM_TREES),
         ranks=Ranks.from_columns(root["world_size"], read_columns(file.id, "ranks", path)),
-        collectives={name: table(Sizes, name) for name in COLLECTIVES if name in file},
-        pairs=table(Pairs, "pairs") if "pairs" in file else None,
+        collectives={name: _table(file, Sizes, name, path) for name in COLLECTIVES if name in file},
+        pairs=_table(file, Pairs, "pairs", path),
         path=path,
     )
 

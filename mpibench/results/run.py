@@ -62,6 +62,25 @@ class Epochs:
 
 
 @dataclass(frozen=True)
+class GradientNorms:
+    """The probes of --noise-scale. Each has the squared norm of the gradient at two batch sizes."""
+
+    step: np.ndarray = column("steps")  # those that were taken before it
+    small_batch_size: np.ndarray = column("samples")
+    big_batch_size: np.ndarray = column("samples")
+    small_squared_norm: np.ndarray = column("1")  # the mean over the parts of the big batch
+    big_squared_norm: np.ndarray = column("1")
+    seconds: np.ndarray = column("s")  # that it added to the run
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[Sequence[float]]) -> "GradientNorms":
+        return cls(*np.array(rows, float).reshape(-1, len(fields(cls))).T)
+
+    def select(self, which: Any) -> "GradientNorms":
+        return GradientNorms(*(getattr(self, each.name)[which] for each in fields(self)))
+
+
+@dataclass(frozen=True)
 class Ranks:
     host: np.ndarray = column("text")
     device: np.ndarray = column("text")
@@ -158,6 +177,7 @@ class Run:
     samples: np.ndarray | None = None  # a generator's images, as bytes
     path: Path | None = None  # set when it is read
     reported: Reported | None = None  # set for a row of a timing table, which has no steps
+    gradient_norms: GradientNorms | None = None
 
     @property
     def batch_size(self) -> int:

@@ -23,6 +23,7 @@ _ROOT = {
 }
 _COUNTS = ["train_samples", "held_out_samples", "steps_per_epoch", "sockets", "cores", "logical_cpus"]
 _COUNTS += ["steps", "epochs", "epoch_size", "batch_size", "base_batch_size", "jobs", "seed", "threads"]
+_COUNTS += ["lr_warmup_steps"]
 _NUMBERS: tuple[str, ...] = (
     "lr",
     "lr_warmup_epochs",
@@ -86,6 +87,12 @@ def check_result(result: Run | CommRun) -> None:
         return
     _check_table("steps", result.steps)
     _check_table("epochs", result.epochs, result.epochs.metric.shape[:1] or (1,))
+    if norms := result.gradient_norms:
+        _check_table("gradient_norms", norms, norms.step.shape[:1] or (1,))
+        if not (
+            (norms.small_batch_size > 0) & (norms.small_batch_size < norms.big_batch_size) & (norms.step >= 0)
+        ).all():
+            raise ValueError("/gradient_norms lacks a step, or a small and a big batch size")
     if result.measured_steps and not result.samples_trained() > 0:
         raise ValueError("it has steps, but no samples")
     if result.measured_steps and result.global_batch_size < result.world_size:

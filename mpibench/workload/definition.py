@@ -10,6 +10,7 @@ import msgspec
 from mpibench.config.settings import (
     Count,
     Fraction,
+    Index,
     LrScaling,
     LrSchedule,
     NotNegative,
@@ -37,12 +38,14 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     base_batch_size: Count = 128  # the global batch that `lr` is meant for
     batch_size: Count = 128  # per rank
     lr_scaling: LrScaling = "linear"
-    lr_warmup_epochs: NotNegative = 1.0
+    lr_warmup_epochs: NotNegative | None = 1.0  # None is a share of the run
+    lr_warmup_steps: Index | None = None  # instead
     lr_schedule: LrSchedule = "constant"
     optimizer: Optimizer = "sgd"
     momentum: Fraction = 0.9  # Adam's first beta
     beta2: Fraction = 0.999
     weight_decay: NotNegative = 0.0
+    trust_coefficient: Positive | None = None  # of LARS
     clip_norm: NotNegative = 0.0  # 0 is no clipping
     # For a throughput run on GPUs: enough to keep a current one busy, for several seconds.
     gpu_batch_size: Count | None = None
@@ -128,7 +131,7 @@ class Workload:
 
 def state_bytes(parameters: int, optimizer: str, momentum: float) -> int:
     """The weights, the gradients and the optimizer's state, all in fp32."""
-    return 4 * parameters * (2 + (bool(momentum) if optimizer == "sgd" else 2))
+    return 4 * parameters * (2 + (bool(momentum) if optimizer in ("sgd", "lars") else 2))
 
 
 def _is_built(network: object) -> bool:

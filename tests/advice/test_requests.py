@@ -1,8 +1,11 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
 from mpibench import api
 from mpibench.advice.critical_batch import fit_critical_batch
+from mpibench.results.run import GradientNorms
 from tests.support.runs import learned, planted, with_ranks
 from tests.support.shell import LIGHT
 
@@ -162,3 +165,38 @@ def test_a_sweep_too_small_to_fit_never_recommends_what_did_not_learn(advise):
     assert {row["batch_size"]: row["learning_rate"] for row in options} == pytest.approx(
         {10: 0.1, 20: 0.2, 40: 0.4}
     )
+
+
+def with_noise(run, scale):
+    batch = run.global_batch_size
+    rows = [(n // 3, batch / 2, batch, 1 + 2 * scale / batch, 1 + scale / batch, 0) for n in range(30)]
+    return dataclasses.replace(run, gradient_norms=GradientNorms.from_rows(rows))
+
+
+def test_the_noise_scale_stops_the_advice_of_ranks_that_add_no_progress(advise):
+    ideal = [planted(n, settings=RECIPE | {"epoch_size": 360_000}) for n in (1, 2, 4, 8)]
+    assert choices(advise(ideal, "--epochs=10"))["recommended"] >= 8
+    probed = with_noise(planted(settings=RECIPE | {"dataset": "mnist", "epoch_size": 360_000}), 200)
+    found = advise([*ideal, probed], "--epochs=10")
+    options = {row["ranks"]: row for row in found["options"] if "synthetic" in row["training"]}
+    assert [options[n]["sample_factor"] for n in (1, 2, 4, 8)] == pytest.approx([1, 4 / 3, 2, 10 / 3])
+    assert options[4]["seconds"] == pytest.approx(2 * 9000, rel=0.02)
+    assert (options[4]["epochs"], options[4]["efficiency"]) == (20, pytest.approx(0.5))
+    assert max(row["ranks"] for row in found["recommendations"] if row["choice"] == "recommended") == 2
+    assert "estimate from the gradient noise scale" in found["words"]
+
+
+def test_a_target_that_the_probed_run_reached_is_timed_and_a_real_sweep_wins(advise):
+    def run(batch):
+        metric = np.arange(1, 101) * 0.5 / (2 + batch / 10)
+        return learned(batch, "linear", 0, metric, data={"train_samples": 1000})
+
+    probed = with_noise(run(10), 5000)
+    found = advise([probed], "--target=0.75")
+    assert found["options"][0]["seconds"] == pytest.approx(
+        450 + 155 + 4.5 * 0.5
+    )  # 4.5 epochs; start-up; evaluation
+    assert "no run with --noise-scale reached it" in advise([probed], "--target=9999")["words"]
+    swept = advise([probed, run(20), run(40), run(80)], "--target=0.75")
+    assert swept["critical_batch"][0]["critical_batch_size"] == pytest.approx(20, rel=0.05)
+    assert "noise scale" not in swept["words"]

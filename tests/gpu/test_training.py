@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from mpibench.results.hdf5 import read_run
+from mpibench.results.noise_scale import estimate
+from tests.support.known_noise import TRUTH, write_problem
 from tests.support.needs import exhaustive
 from tests.support.trainers import distance, make_trainer, synthetic_batches
 from tests.workload.test_libraries import write_config
@@ -184,3 +186,17 @@ def test_a_librarys_model_trains_sharded(machine, library):
     flags = f"--model {model} --batch-size 4 --steps 3 --sync fsdp --precision fp16"
     run = machine.shell.train(flags, launcher=machine.launcher())
     assert (run.on_gpus, run.valid, run.workload["flops_source"]) == (True, True, "counted")
+
+
+@pytest.mark.parametrize("framework", ["torch", exhaustive("tensorflow")])
+def test_large_batch_optimizers_follow_the_cpu_and_the_noise_scale_is_found(either, framework):
+    either.need(framework)
+    common = f"--framework {framework} --sync {either.exchanges(framework)[0]}"
+    lists = [f"{LENET} {common} --optimizer {name} --knobs channels_last=1" for name in ("lars", "lamb")]
+    on_cpu = either.shell.train_each([f"{each} --device cpu --sync none" for each in lists])
+    lists.append(f"{write_problem(either.shell.folder)} {common} --steps 300 --batch-size 64")
+    *runs, probed = either.shell.train_each(lists, launcher=either.launcher())
+    for run, expected in zip(runs, on_cpu, strict=True):
+        np.testing.assert_allclose(run.steps.loss, expected.steps.loss, atol=2e-3)
+    assert estimate(probed.gradient_norms).value == pytest.approx(TRUTH, rel=0.1)
+    assert len(set(probed.gradient_norms.step)) == 3  # few pauses, as loaders read ahead in each

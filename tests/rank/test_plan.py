@@ -82,3 +82,18 @@ def test_gpus_get_their_own_batch_only_for_a_throughput_run_of_the_model_as_it_i
     recipe = Recipe(batch_size=32, gpu_batch_size=256, gpu_steps=50)
     found = [recipe.on_gpus(Settings(**given)) for given in ({}, {"epochs": 1}, {"size": {"width": 9}})]
     assert [(each.batch_size, each.gpu_steps) for each in found] == [(256, 50), (32, 300), (32, 300)]
+
+
+def test_a_warm_up_in_steps_starts_at_the_base_rate_or_else_near_zero():
+    assert rates(plan(epochs=1, lr_warmup_steps=3))[:5] == pytest.approx([0.1, 0.2, 0.3, 0.4, 0.4])
+    assert rates(plan(1, lr_warmup_steps=3))[:5] == pytest.approx([0.025, 0.05, 0.075, 0.1, 0.1])
+    assert rates(plan(epochs=1, lr_warmup_steps=0))[0] == pytest.approx(0.4)
+    with pytest.raises(BadInput, match="not both"):
+        Settings(lr_warmup_steps=1, lr_warmup_epochs=1).check()
+
+
+@pytest.mark.parametrize(("optimizer", "peak"), [("lars", 0.6 * 2), ("lamb", 0.32 / 100**0.5)])
+def test_a_large_batch_optimizer_brings_its_own_ramp_rule_and_decay(optimizer, peak):
+    made = plan(optimizer=optimizer, global_batch_size=4096, samples=40960, epochs=10)
+    assert [rates(made)[n] for n in (0, 20, 60)] == pytest.approx([peak / 21, peak, peak / 2])
+    assert plan(optimizer=optimizer, epochs=3, lr_warmup_epochs=2, lr_schedule="quadratic").ramp_steps == 20

@@ -79,6 +79,7 @@ WORK = {
 }
 BOOKKEEPING = {
     **{"seed": 3, "steps": 99, "until_error": 0.1, "warmup_steps": 9, "epochs": 1, "epoch_size": 500},
+    **{"lr_warmup_steps": 7, "trust_coefficient": 0.1, "noise_scale": True},
     **{"lr": 9.0, "base_batch_size": 7, "lr_scaling": "sqrt", "lr_warmup_epochs": 2.0, "lr_schedule": "step"},
     **{
         "topology": "saved.txt",

@@ -6,12 +6,15 @@ import keras
 import tensorflow as tf
 
 from mpibench.backends import ADAM_EPSILON, CLIP_EPSILON
+from mpibench.backends.tensorflow.layerwise import OPTIMIZERS
 from mpibench.workload.definition import Recipe
 
 _FIRST_SCALE, _STEPS_BEFORE_DOUBLING = 65536.0, 2000  # as in PyTorch's GradScaler
 
 
 def make_optimizer(recipe: Recipe) -> keras.Optimizer:
+    if layerwise := OPTIMIZERS.get(recipe.optimizer):
+        return layerwise(recipe)
     if recipe.optimizer == "sgd":
         return keras.optimizers.SGD(recipe.lr, recipe.momentum)
     decay = recipe.weight_decay if recipe.optimizer == "adamw" else 0  # in Keras it is always decoupled
@@ -63,13 +66,13 @@ class Updater:
         if recipe.clip_norm:
             factor = tf.minimum(recipe.clip_norm / (tf.linalg.global_norm(gradients) + CLIP_EPSILON), 1.0)
             gradients = [gradient * factor for gradient in gradients]
-        if recipe.weight_decay and recipe.optimizer != "adamw":
+        if recipe.weight_decay and recipe.optimizer in ("sgd", "adam"):
             gradients = [g + recipe.weight_decay * v for g, v in zip(gradients, self._variables, strict=True)]
         optimizer.learning_rate.assign(tf.cast(rate, optimizer.learning_rate.dtype))
         optimizer.iterations.assign(tf.cast(self._steps, optimizer.iterations.dtype))
         steps = self._steps.assign_add(1)
         # Keras's Adam adds epsilon before the bias correction, and PyTorch's adds it afterwards.
-        if recipe.optimizer != "sgd":
+        if recipe.optimizer in ("adam", "adamw"):
             # Given a Python float, Keras rounds beta2 to fp32 in the bias correction, and not in the mean.
             optimizer.beta_2 = tf.constant(recipe.beta2, dtype)
             optimizer.epsilon = tf.cast(ADAM_EPSILON * tf.sqrt(1 - recipe.beta2**steps), dtype)

@@ -54,6 +54,7 @@ class TensorFlowTrainer:
         self.parameters = sum(variable.shape.num_elements() for variable in self._variables)
         self._objectives = objectives(self._task, self.networks)
         self._exchange = exchange_class(setup)(setup)
+        self._divisor = settings.accumulate * (setup.world.size if self._exchange.sums else 1)  # of each loss
         self._updates = [self._update(*pair) for pair in self._objectives.losses]
 
         self.library: str | None = self._exchange.library
@@ -64,6 +65,7 @@ class TensorFlowTrainer:
             ),
         }
         self._graph: Callable[..., Any] | None = None
+        self._norms_graph: Callable[..., Any] | None = None
         self._predict = tf.function(
             lambda batch: self._objectives.predict(*prepare(self._task, batch)), autograph=False
         )
@@ -92,7 +94,7 @@ class TensorFlowTrainer:
 
     def step(self, batches: Sequence[Sequence[Any]], learning_rate: float) -> None:
         if self._graph is None:
-            self._graph = self._traced(batches)
+            self._graph = self._traced(self._step, batches)
         arguments = [tf.convert_to_tensor(array) for batch in batches for array in batch]
         if self._setup.gpu:
             self.stopwatch.end_step(self._graph(np.float32(learning_rate), *arguments)[0])
@@ -104,6 +106,16 @@ class TensorFlowTrainer:
         for phase, seconds in zip(phases, spans, strict=True):
             self.stopwatch.add(phase, seconds)
         self.stopwatch.end_step(loss)
+
+    def squared_gradient_norms(self, batches: Sequence[Batch]) -> tuple[float, float]:
+        self._norms_graph = self._norms_graph or self._traced(self._squared_norms, batches)
+        before = [(each, each.numpy()) for network in self.networks for each in network.untrained]
+        small, big = self._norms_graph(
+            np.float32(0), *(tf.convert_to_tensor(a) for each in batches for a in each)
+        )
+        for variable, value in before:
+            variable.assign(value)
+        return float(small), float(big)
 
     def predict(self, batch: Batch) -> np.ndarray:
         # A graph for each shape would be traced anew for every sparse batch.
@@ -137,15 +149,15 @@ class TensorFlowTrainer:
     def peak_device_bytes(self) -> int | None:
         return int(tf.config.experimental.get_memory_info("GPU:0")["peak"]) if self._setup.gpu else None
 
-    def _traced(self, batches: Sequence[Sequence[Any]]) -> Callable[..., Any]:
-        """The step as a graph over the rate and every pass's arrays. Only sparse rows vary in length."""
+    def _traced(self, function: Callable[..., Any], batches: Sequence[Sequence[Any]]) -> Callable[..., Any]:
+        """As a graph over the rate and every pass's arrays. Only sparse rows vary in length."""
         width, varying = len(batches[0]), (1, 2) if self._task.data == "sparse" else ()
         specs = [
             tf.TensorSpec([None] if n in varying else a.shape, a.dtype) for n, a in enumerate(batches[0])
         ]
 
-        def flat_step(rate: tf.Tensor, *arrays: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            return self._step(rate, [arrays[start : start + width] for start in range(0, len(arrays), width)])
+        def flat_step(rate: tf.Tensor, *arrays: tf.Tensor) -> Any:
+            return function(rate, [arrays[start : start + width] for start in range(0, len(arrays), width)])
 
         graph: Callable[..., Any] = tf.function(flat_step, autograph=False).get_concrete_function(
             tf.TensorSpec((), tf.float32), *specs * len(batches)
@@ -186,15 +198,29 @@ class TensorFlowTrainer:
             ready = stamp(applied)
         return tf.add_n(losses) / len(passes), tf.stack(stamps) if stamps else tf.zeros(0)
 
+    def _squared_norms(self, _: tf.Tensor, batches: list[Sequence[tf.Tensor]]) -> tuple[tf.Tensor, tf.Tensor]:
+        (update,), parts, total = self._updates, [], list[tf.Tensor]()
+        for batch in batches:
+            with tf.control_dependencies(total):
+                _, gradients = update.gradients(*prepare(self._task, batch))
+            parts.append(tf.linalg.global_norm(gradients) ** 2)
+            total = [a + b for a, b in zip(total, gradients, strict=True)] if total else gradients
+        big = (
+            tf.linalg.global_norm(self._exchange.average(total))
+            * self._setup.settings.accumulate
+            / len(batches)
+        )
+        scale = update.updater.scaled(tf.ones(()))
+        return tf.add_n(parts) / len(parts) * (self._divisor / scale) ** 2, (big / scale) ** 2
+
     def _update(self, network: Network, loss_of: Callable[..., tf.Tensor]) -> _Update:
         settings = self._setup.settings
         updater = Updater(self._setup.recipe, network.variables, settings.precision == "fp16")
-        divisor = settings.accumulate * (self._setup.world.size if self._exchange.sums else 1)
 
         def gradients(*batch: Any) -> tuple[tf.Tensor, list[tf.Tensor]]:
             with tf.GradientTape() as tape:
                 loss = loss_of(*batch)
-                target = updater.scaled(loss / divisor)
+                target = updater.scaled(loss / self._divisor)
             found = tape.gradient(target, network.variables, unconnected_gradients="zero")
             if any(isinstance(gradient, tf.IndexedSlices) for gradient in found):
                 self.metadata["sparse_gradients"] = "dense"

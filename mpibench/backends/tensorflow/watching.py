@@ -4,13 +4,14 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from mpibench.backends.watcher import Training, Watcher
+from mpibench.errors import BadInput
 from mpibench.hardware.accelerators import find_gpus
 from mpibench.hardware.accelerators.vendor import Gpu
 from mpibench.runtime.stopwatch import Stopwatch
@@ -63,6 +64,11 @@ class KerasWatcher:
             if several
             else None,
         )
+
+    def probe_gradients(self) -> NoReturn:
+        raise BadInput("--noise-scale cannot see the gradients inside Keras's graph. Use `mpibench train`.")
+
+    squared_gradient_norms = probe_gradients
 
     def replicated_weights(self) -> Iterable[np.ndarray] | None:
         return (np.asarray(each) for each in self._model.trainable_weights)

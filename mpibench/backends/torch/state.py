@@ -1,4 +1,6 @@
-"""Tensors as the bytes that a checkpoint holds."""
+"""A rank's own part of tensors that may be sharded: their norms, and the bytes that a checkpoint holds."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -8,6 +10,14 @@ from torch import Tensor
 def local_part(tensor: Tensor) -> Tensor:
     """This rank's shard of it, or all of it. Writing to that changes the tensor."""
     return getattr(tensor, "_local_tensor", tensor).detach()
+
+
+def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
+    """On CPUs, PyTorch's norm loses more digits over millions of elements than BLAS's dot product."""
+    if not tensors[0].is_cpu:
+        return torch.stack(torch._foreach_norm(list(tensors))).square()
+    flat = (each.reshape(-1) for each in tensors)
+    return torch.stack([each.dot(each) for each in flat])
 
 
 def as_bytes(tensor: Tensor) -> np.ndarray:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mpibench.backends import Setup, Shards, exchange_class
-from mpibench.backends.torch import trial
+from mpibench.backends.torch import gradient_norms, trial
 from mpibench.backends.torch.blocks import checkpoint_activations, find_blocks
 from mpibench.backends.torch.devices import LOW_PRECISION, device_of, module_of
 from mpibench.backends.torch.event_stopwatch import gpu_stopwatch
@@ -132,6 +132,26 @@ class TorchTrainer:
             self.stopwatch.lap(UPDATE)
         self.stopwatch.end_step(losses[0] if len(losses) == 1 else torch.stack(losses).sum() / len(passes))
 
+    def squared_gradient_norms(self, batches: Sequence[Batch]) -> tuple[float, float]:
+        (update,), passes = self._updates, [self._on_device(self.upload(batch)) for batch in batches]
+        exchange = update.exchange
+
+        def backward(passes: Sequence[list[Tensor]]) -> None:
+            update.optimizer.zero_grad()
+            exchange.backward(passes, update.scaler.scale)
+            exchange.wait()
+
+        exchange.stopwatch = Stopwatch()
+        with trial.leaving_no_trace(self.networks, self._gpu_module):
+            if self._sharded:
+                small, big = gradient_norms.of_shards(exchange.parameters, backward, passes)
+            else:
+                small, big = gradient_norms.of_replica(
+                    exchange.parameters, backward, passes, exchange.divisor(len(passes))
+                )
+        exchange.stopwatch, scale = self.stopwatch, update.scaler.get_scale()
+        return small / scale**2, big / scale**2
+
     def predict(self, batch: Batch) -> np.ndarray:
         self.networks.eval()
         with torch.no_grad(), self._autocast():
@@ -179,7 +199,6 @@ class TorchTrainer:
 
         recipe = self._setup.recipe  # in torch 2.13, fused SGD cannot take sharded weights
         fused = self._setup.tuning["fused_optimizer"] and not (self._sharded and recipe.optimizer == "sgd")
-        optimizer = make_optimizer(recipe, trainable(network), bool(fused))
         function = at_precision if self._setup.settings.effective_precision in LOW_PRECISION else loss
         if self._setup.settings.compile and self._sharded:  # FSDP's hooks would break one graph at each block
             for block in find_blocks(network) or [network]:
@@ -188,7 +207,8 @@ class TorchTrainer:
             function = torch.compile(function)
         module = Loss(network, function, may_skip_parameters=self._native, alone=len(self.networks) == 1)
         scaler = torch.amp.GradScaler(self._device.type, enabled=self._setup.settings.precision == "fp16")
-        return _Update(kind(self._setup, module, self.stopwatch), optimizer, scaler)
+        exchange = kind(self._setup, module, self.stopwatch)
+        return _Update(exchange, make_optimizer(recipe, network, bool(fused), exchange.sum_shards), scaler)
 
     def _apply(self, update: _Update, learning_rate: float) -> None:
         # All of this follows the exchange, so every rank clips alike and skips the same overflowed steps.

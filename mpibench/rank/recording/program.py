@@ -5,8 +5,9 @@ import os
 import re
 import sys
 import time
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -133,6 +134,7 @@ class Recording:
             settings.snapshot_seconds,
             settings.link,
             settings.topology,
+            settings.noise_scale,
         )
         self._session = Session(world, watchdog, request, self._step_done)
         self._session.result.warnings |= placed.warnings
@@ -161,18 +163,30 @@ class Recording:
             self._description.settle(session.timeline.gpu)
             session.supervise()
         if steps == max(1, self._warmup):
-            try:
+            with self._stopping_if_refused():
                 self._check_early(steps)
-            except BadInput as error:
-                self._exit_code = fail_rank(self._watchdog, self._launch, error)
-                raise Stop(self._exit_code) from None
             if self._warmup:
                 session.start_meters()
             session.timeline.skip_own_work()
-        if self._settings.steps and steps == self._warmup + self._settings.steps:
+        if self._settings.steps and self._measured(steps) == self._settings.steps:
             exit_code = self._conclude(State.FULL)
             session.watch_with(Timeline(0, lambda _: _exit_at_once(exit_code), finds_steps=True))
             raise Stop(exit_code)
+        if self._settings.noise_scale and steps >= max(1, self._warmup) and session.result.watcher:
+            with self._stopping_if_refused():
+                session.result.probes.step_done(steps, session.result.watcher, self._world.size)
+            session.timeline.skip_own_work()
+
+    @contextmanager
+    def _stopping_if_refused(self) -> Iterator[None]:
+        try:
+            yield
+        except BadInput as error:
+            self._exit_code = fail_rank(self._watchdog, self._launch, error)
+            raise Stop(self._exit_code) from None
+
+    def _measured(self, steps: int) -> int:
+        return steps - self._warmup - bisect_left(self._session.result.probes.steps, steps)
 
     def _check_early(self, steps: int) -> None:
         """What would spoil the result is refused before the measurement."""
@@ -199,6 +213,7 @@ class Recording:
 
     def _conclude(self, state: State) -> int:
         """The result is saved before the script is stopped, as the script may then do anything."""
+        self._session.result.probes.read()
         try:
             self._save(self._session.stop(state))
             self._exit_code = 0
@@ -221,12 +236,12 @@ class Recording:
             if world.size > 1 and steps and not exchanges:
                 raise self._separate_worlds("no gradients were exchanged")
         problem, warnings = unequal_steps(counts), {}
-        if not problem and steps < self._warmup + (asked or 1):
+        if not problem and self._measured(steps) < (asked or 1):
             short = (
-                f"the script ended after {count(steps, 'step')}, of which {max(0, steps - self._warmup)} "
+                f"the script ended after {count(steps, 'step')}, of which {max(0, self._measured(steps))} "
                 f"were measured, and so before the window of {self._warmup} + {asked or 1} steps was full"
             )
-            if steps <= self._warmup or "steps" in self._options.given:
+            if self._measured(steps) <= 0 or "steps" in self._options.given:
                 problem = f"{short}. Let it train for longer, or lower --steps or --warmup-steps."
             warnings = {} if problem else {"ended_early": short}
         if not problem and watcher and world.size > 1 and (weights := watcher.replicated_weights()):

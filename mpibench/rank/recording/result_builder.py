@@ -14,6 +14,7 @@ from mpibench.hardware import inventory
 from mpibench.hardware.accelerators import find_gpus
 from mpibench.rank.placing.other_program import oversubscription
 from mpibench.rank.placing.record import PlacementRecord, node_topology, record_placement
+from mpibench.rank.recording.noise_probes import NoiseProbes
 from mpibench.rank.recording.sample_count import Count, count_samples, usual_count
 from mpibench.rank.recording.step_table import step_table
 from mpibench.rank.saving import provenance
@@ -52,6 +53,7 @@ class Request:
     snapshot_seconds: float | None = None
     link: str | None = None
     topology: str | None = None
+    noise_scale: bool = False
 
 
 class ResultBuilder:
@@ -62,6 +64,7 @@ class ResultBuilder:
         self.row: dict[str, Any] = {}  # of /ranks
         self.warnings: dict[str, str] = {}
         self.evaluations: list[Evaluation] = []
+        self.probes = NoiseProbes()
         self._placement: PlacementRecord | None = None
         self._started = provenance.started()
 
@@ -105,6 +108,8 @@ class ResultBuilder:
         table, paused = step_table(world, times[:steps], [] if sees_exchange else [SYNC])
         warmup = np.arange(steps) < request.warmup_steps
         counted = {"samples": world.comm.allreduce(count.samples), "paused": paused}
+        norms = self.probes.gather(world, counted["samples"]) if request.noise_scale else None
+        warmup[[step for step in self.probes.steps if step < steps]] = True
         tokens = world.comm.allreduce(np.array([step.tokens for step in timeline.work[:steps]]))
         counted |= {"tokens": tokens} if tokens.any() else {}
         batch = self._global_batch_size(counted["samples"], world.size)
@@ -121,7 +126,8 @@ class ResultBuilder:
         if status == "complete":
             row["host_bound"] = timeline.stopwatch.host_bound(steps - request.warmup_steps)
         row["peak_device_bytes"] = float((training and training.peak_device_bytes) or math.nan)
-        if paused[~warmup].sum() > _MUCH_PAUSED * table[~warmup, 0].sum():  # the meters ran on meanwhile
+        # The meters ran on in pauses and probes.
+        if norms or paused[~warmup].sum() > _MUCH_PAUSED * table[~warmup, 0].sum():
             row = {name: value for name, value in row.items() if name not in _OF_THE_WINDOW}
         exact = "pass --batch-size" if request.is_script else "pass samples= to step()"
         doubt = {"sample_count": f"{count.doubt}; if that is wrong, {exact}"} if count.doubt else {}
@@ -144,6 +150,7 @@ class ResultBuilder:
             learning_rate=float(np.fmax.reduce(rates)),
             exchange=exchange,
             topology=placement.topology,
+            gradient_norms=norms,
             **{"parameters": training.parameters if training else 0, **fields},
         )
 

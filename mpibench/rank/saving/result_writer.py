@@ -22,7 +22,7 @@ from mpibench.rank.training.control import ControlRequest
 from mpibench.rank.training.early_stopping import imprecision_warning
 from mpibench.rank.training.loop import Loop
 from mpibench.rank.training.meters import Meters
-from mpibench.results.run import Run
+from mpibench.results.run import GradientNorms, Run
 from mpibench.runtime.world import CollectiveError
 
 T = TypeVar("T")
@@ -32,10 +32,16 @@ class ResultWriter:
     """Its methods are collective."""
 
     def __init__(
-        self, context: RunContext, trainer: Trainer, loop: Loop, meters: Meters, earlier: History | None
+        self,
+        context: RunContext,
+        trainer: Trainer,
+        loop: Loop,
+        meters: Meters,
+        earlier: History | None,
+        gradient_norms: list[tuple[float, ...]],
     ) -> None:
         self._context, self._trainer, self._loop, self._meters = context, trainer, loop, meters
-        self._earlier = earlier
+        self._earlier, self._gradient_norms = earlier, gradient_norms
         self._world, self._watch = context.setup.world, context.startup.watchdog
         self._started = earlier.started if earlier else provenance.started()
         self._warmup = [*(earlier.warmup if earlier else ()), (loop.done, loop.window_opens)]
@@ -138,6 +144,9 @@ class ResultWriter:
             exchange=context.link.describe(trainer.library, world) | trainer.metadata,
             topology=context.placement_record.topology,
             samples=pictures(context, trainer) if final and world.rank == 0 else None,
+            gradient_norms=GradientNorms.from_rows(self._gradient_norms)
+            if context.setup.settings.noise_scale
+            else None,
             **self._description,
         )
 
@@ -150,7 +159,12 @@ class ResultWriter:
             warmup = [(first, min(end, self._loop.done)) for first, end in self._warmup]
             run = str(path) if path else None, self._started, self._process_seconds()
             history = History(
-                *run, warmup, self._loop.evaluations, self._context.gpu_defaults, self._fingerprints
+                *run,
+                warmup,
+                self._loop.evaluations,
+                self._context.gpu_defaults,
+                self._fingerprints,
+                self._gradient_norms,
             )
             try:
                 checkpoint.save(self._trainer, history, self._context.setup.shard_group)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from mpibench.backends import Trainer
 from mpibench.rank.training.control import Control, ControlRequest
+from mpibench.rank.training.noise_probes import NoiseProbes
 from mpibench.rank.training.plan import Plan
 from mpibench.runtime.watchdog import heartbeat
 
@@ -39,6 +40,7 @@ class PauseHooks:
     evaluate: Callable[[], float]
     snapshot: Callable[[], None] = lambda: None
     before_epoch: Callable[[], None] = lambda: None
+    noise_probes: NoiseProbes | None = None
 
 
 class _Stop(Exception):
@@ -73,6 +75,9 @@ class Loop:
                 self.done += 1
                 heartbeat.step_done(self.done)
                 observer.step_done(self.done)
+                if pauses.noise_probes and pauses.noise_probes.is_due(self.done):
+                    with self._pause_together():
+                        pauses.noise_probes.take(self.done)
                 if plan.evaluates_after(self.done):
                     with self._pause_together():
                         observer.evaluated(self._evaluate())

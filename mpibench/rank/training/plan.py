@@ -1,9 +1,9 @@
 """Works out batch sizes, the length of a run and the learning rate of each step."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import msgspec
 
@@ -11,15 +11,22 @@ from mpibench.config.settings import MOST_STEPS, Settings
 from mpibench.data import synthetic
 from mpibench.errors import BadInput
 from mpibench.workload.definition import Recipe
+from mpibench.workload.optimizers import (
+    LAMB_STEPS,
+    LARS_TRUST,
+    LAYERWISE,
+    WARMUP_SHARE,
+    defaults_after_switch,
+)
 
 _CPU_STEPS = 30
 WARMUP_STEPS, GPU_WARMUP_STEPS = 5, 10
-_OF_SCALING = ("lr", "base_batch_size", "lr_scaling", "lr_warmup_epochs")
+_OF_SCALING = ("lr", "base_batch_size", "lr_scaling", "lr_warmup_epochs", "lr_warmup_steps")
 _MOST_TIMES_LONGER = 20  # under --until-error
-# SGD's rate would wreck Adam, and Adam's would stall SGD.
-_OTHER_OPTIMIZER: dict[str, dict[str, Any]] = {
-    "sgd": {"lr": 0.01},
-    "adam": {"lr": 0.001, "lr_scaling": "sqrt"},
+_DECAYS: dict[str, Callable[[float], float]] = {  # over the share of the steps after the ramp
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "linear": lambda done: 1 - done,
+    "quadratic": lambda done: (1 - done) ** 2,
 }
 
 
@@ -50,17 +57,26 @@ class Plan:
 
     @cached_property
     def ramp_steps(self) -> float:
-        """There is a ramp only upwards: to start above a smaller batch's rate would invite divergence."""
-        return self.recipe.lr_warmup_epochs * self.steps_per_epoch if self.peak_rate > self.recipe.lr else 0
+        if self.recipe.lr_warmup_steps is not None:
+            return self.recipe.lr_warmup_steps
+        if self.peak_rate <= self.recipe.lr and self.recipe.optimizer not in LAYERWISE:
+            return 0  # to start above a smaller batch's rate would invite divergence
+        epochs = self.recipe.lr_warmup_epochs
+        return WARMUP_SHARE * self.total_steps if epochs is None else epochs * self.steps_per_epoch
+
+    @cached_property
+    def _first_rate(self) -> float:
+        """Goyal et al. start at the base rate (arXiv:1706.02677, section 2.2), and You et al. near 0."""
+        from_base = self.peak_rate > self.recipe.lr and self.recipe.optimizer not in LAYERWISE
+        return self.recipe.lr if from_base else self.peak_rate / (self.ramp_steps + 1)
 
     def learning_rate(self, step: int) -> float:
-        if step < self.ramp_steps:  # Goyal et al., arXiv:1706.02677, section 2.2
-            return self.recipe.lr + (self.peak_rate - self.recipe.lr) * step / self.ramp_steps
+        if step < self.ramp_steps:
+            return self._first_rate + (self.peak_rate - self._first_rate) * step / self.ramp_steps
         if self.recipe.lr_schedule == "step":  # He et al.'s CIFAR-10 schedule, arXiv:1512.03385
             return self.peak_rate / 10 ** sum(step >= share * self.total_steps for share in (0.5, 0.75))
-        if self.recipe.lr_schedule == "cosine":
-            progress = (step - self.ramp_steps) / (self.total_steps - self.ramp_steps)
-            return self.peak_rate * (1 + math.cos(math.pi * progress)) / 2
+        if decay := _DECAYS.get(self.recipe.lr_schedule):
+            return self.peak_rate * decay((step - self.ramp_steps) / (self.total_steps - self.ramp_steps))
         return self.peak_rate
 
     def evaluates_after(self, steps: int) -> bool:
@@ -72,8 +88,13 @@ class Plan:
 def resolve_recipe(settings: Settings, recipe: Recipe, ranks: int) -> Recipe:
     asked = {name: getattr(settings, name, None) for name in Recipe.__struct_fields__}
     changes = {name: value for name, value in asked.items() if value is not None}
-    if settings.optimizer and (settings.optimizer == "sgd") != (recipe.optimizer == "sgd"):
-        changes = _OTHER_OPTIMIZER["sgd" if settings.optimizer == "sgd" else "adam"] | changes
+    changes = defaults_after_switch(recipe.optimizer, settings.optimizer or recipe.optimizer) | changes
+    if settings.lr_warmup_epochs is not None:
+        changes["lr_warmup_steps"] = None
+    elif changes.get("lr_warmup_steps", recipe.lr_warmup_steps) is not None:
+        changes["lr_warmup_epochs"] = None
+    trust = settings.trust_coefficient or recipe.trust_coefficient or LARS_TRUST
+    changes["trust_coefficient"] = trust if changes.get("optimizer", recipe.optimizer) == "lars" else None
     if total := settings.global_batch_size:
         if total % ranks:
             near = " or ".join(str(n * ranks) for n in (total // ranks, total // ranks + 1) if n)
@@ -122,6 +143,9 @@ def make_plan(
         return Plan(recipe, ranks, steps_per_epoch, total, warmup, pauses, evaluates, holds_rate)
     if (total := settings.epochs * steps_per_epoch) > MOST_STEPS:
         raise BadInput(f"--epochs {settings.epochs} makes {total:,} steps, and the limit is {MOST_STEPS:,}.")
+    if settings.optimizer == "lamb" and not (settings.lr or settings.base_batch_size):
+        base = min(2**31 - 1, max(1, settings.epochs * epoch_size // LAMB_STEPS))
+        recipe = msgspec.structs.replace(recipe, base_batch_size=base)
     if settings.warmup_steps is None:
         warmup = min(warmup, total // 2)
     if warmup >= total:

@@ -20,6 +20,7 @@ from mpibench.rank.training.control_requests import SnapshotTimer, pending_reque
 from mpibench.rank.training.early_stopping import EarlyStopping
 from mpibench.rank.training.loop import Loop, Observer, PauseHooks
 from mpibench.rank.training.meters import Meters, cpus_of_job
+from mpibench.rank.training.noise_probes import NoiseProbes, check_probing
 from mpibench.render.progress import Progress
 from mpibench.runtime.watchdog import heartbeat
 from mpibench.runtime.world import World
@@ -40,7 +41,9 @@ def run(settings: Settings, startup: Startup, world: World) -> int:
     loop = Loop(context.plan, trainer, _control(context, trainer, timer), meters, evaluations)
 
     with _observer(context, trainer, loop.done) as observer, context.attribute_model_errors():
-        writer = ResultWriter(context, trainer, loop, meters, earlier)
+        rows = earlier.gradient_norms if earlier else ()
+        probes = NoiseProbes(context.setup, trainer, context.feed, context.plan.total_steps, rows)
+        writer = ResultWriter(context, trainer, loop, meters, earlier, probes.rows)
 
         def snapshot() -> None:
             with timer.taking():
@@ -52,7 +55,11 @@ def run(settings: Settings, startup: Startup, world: World) -> int:
         world.comm.Barrier()  # --jobs start together, and then never wait for each other
         barrier = (world.self_comm if settings.jobs else world.comm).Barrier
         pauses = PauseHooks(
-            barrier, partial(_evaluate, context, trainer), snapshot, context.cache.before_epoch
+            barrier,
+            partial(_evaluate, context, trainer),
+            snapshot,
+            context.cache.before_epoch,
+            probes if settings.noise_scale else None,
         )
         batches = context.feed.training(context.plan.total_steps, trainer.upload, loop.done)
         loop.train(writer.noting_first_step(batches), pauses, observer)
@@ -64,6 +71,8 @@ def run(settings: Settings, startup: Startup, world: World) -> int:
 def _trainer(context: RunContext) -> Trainer:
     setup = context.setup
     with setup.world.share_errors():
+        if setup.settings.noise_scale:
+            check_probing(setup)
         context.backend.configure(setup)
     exchange_class(setup).start(setup)
     with (

@@ -73,11 +73,14 @@ class Exchange:
         self.stopwatch.lap(COMPUTE)
         return losses
 
+    def divisor(self, passes: int) -> int:
+        """Of each pass's loss."""
+        return passes * (self.setup.world.size if self.sums else 1)
+
     def one_pass(
         self, module: nn.Module, batch: list[Tensor], scale: Callable[[Tensor], Tensor], passes: int
     ) -> Tensor:
-        loss = module(*batch)
-        divisor = passes * (self.setup.world.size if self.sums else 1)
+        loss, divisor = module(*batch), self.divisor(passes)
         # `inputs` keeps a generator's loss from reaching the discriminator's gradients and their hooks.
         # Reentrant checkpointing does not allow it, so it is given only where it is needed.
         scaled = scale(loss / divisor if divisor > 1 else loss)
@@ -87,3 +90,7 @@ class Exchange:
 
     def wait(self) -> None:
         """Return once the gradients have arrived."""
+
+    def sum_shards(self, values: Tensor) -> Tensor:
+        """Sums them over the ranks that hold one replica together."""
+        return values

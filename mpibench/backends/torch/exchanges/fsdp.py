@@ -92,6 +92,10 @@ class FsdpExchange(Exchange):
         self.stopwatch.lap(COMPUTE)
         return losses
 
+    def sum_shards(self, values: Tensor) -> Tensor:
+        distributed.all_reduce(values, group=self._mesh.get_group(self._mesh.ndim - 1))
+        return values
+
     @property
     def _has_streams(self) -> bool:
         return device_of(self.setup.gpu).type != "cpu"

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
@@ -13,10 +13,12 @@ from mpibench.backends.torch.backend import BACKEND
 from mpibench.backends.torch.devices import module_of
 from mpibench.backends.torch.watching.loaders import watch_loaders
 from mpibench.backends.torch.watching.passes import Passes
+from mpibench.backends.torch.watching.probe import GradientProbe
 from mpibench.backends.torch.watching.updates import Updates
 from mpibench.backends.torch.watching.waits import Waits
 from mpibench.backends.torch.watching.wrapping import Wrappers
 from mpibench.backends.watcher import Training, Watcher
+from mpibench.errors import BadInput
 from mpibench.runtime.timeline.timeline import Timeline
 
 _SHARDED = {"FSDPModule", "FullyShardedDataParallel", "DTensor"}  # by name, as importing them takes long
@@ -31,6 +33,7 @@ class TorchWatcher(Wrappers):
         self._latest: Timeline | None = None
         self._group: tuple[int, str | None] = (1, None)  # the script may have destroyed it by the end
         self._networks: list[torch.nn.Module] = []  # and have let go of these
+        self._probed: list[Tensor] | None = None
 
     def watch(self, timeline: Timeline) -> None:
         if timeline is not self._latest:
@@ -71,13 +74,28 @@ class TorchWatcher(Wrappers):
             versions=BACKEND.versions(),
         )
 
+    def probe_gradients(self) -> None:
+        if self._probed is None:
+            if (sync := self._sync()) in ("fsdp", "horovod") or (sync != "ddp" and self._group[0] > 1):
+                raise BadInput(
+                    "--noise-scale needs a script that averages its gradients with DistributedDataParallel."
+                )
+            if len(self._updates.optimizers) > 1 and len(self._passes.trained) > 1:
+                raise BadInput(
+                    "--noise-scale needs one loss, and the script trains several networks in turn."
+                )
+            self._probed = self._replicated_parameters()
+        self._passes.probe = GradientProbe(self._probed)
+
+    def squared_gradient_norms(self) -> tuple[SupportsFloat, SupportsFloat, int]:
+        probe, self._passes.probe = self._passes.probe, None
+        assert probe is not None
+        return probe.finish()
+
     def replicated_weights(self) -> Iterable[np.ndarray] | None:
         if self._sync() == "fsdp":
             return None
-        weights = self._parameters()
-        if replicas := self._replicas():  # a script may also train weights that each rank has for itself
-            shared = {id(each) for replica in replicas for each in replica._module_parameters}
-            weights = [each for each in weights if id(each) in shared]
+        weights = self._replicated_parameters()
         return (each.detach().reshape(-1).contiguous().cpu().view(torch.uint8).numpy() for each in weights)
 
     def leave_exchange(self) -> None:
@@ -90,6 +108,11 @@ class TorchWatcher(Wrappers):
         return list(
             {id(each): each for group in groups for each in group["params"] if each.requires_grad}.values()
         )
+
+    def _replicated_parameters(self) -> list[Tensor]:
+        """A script may also train weights that each rank has for itself."""
+        shared = {id(each) for replica in self._replicas() for each in replica._module_parameters}
+        return [each for each in self._parameters() if id(each) in shared or not shared]
 
     def _parameter_sizes(self) -> list[tuple[int, int]]:
         """The elements, and the bytes of each. The first FSDP shows the optimizer only this rank's shards."""

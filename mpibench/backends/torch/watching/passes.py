@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from mpibench.backends.torch.event_stopwatch import gpu_stopwatch
 from mpibench.backends.torch.operations import OperationCounter, can_count
+from mpibench.backends.torch.watching.probe import GradientProbe
 from mpibench.backends.torch.watching.wrapping import Leave, Wrappers, is_capturing
 from mpibench.errors import BadInput
 from mpibench.hardware.accelerators import find_gpus
@@ -34,6 +35,8 @@ class Passes:
         self._about: dict[int, tuple[bool, bool]] = {}  # whether it embeds tokens, and has the batch first
         self.unscaled: tuple[int, Any] = (0, None)  # the identity of a scaled loss, and the loss itself
         self.counts_operations = False
+        self.probe: GradientProbe | None = None
+        self.scaler: Any = None
         wrappers.wrap(nn.Module, "__call__", self._call, self._in_network)
         wrappers.wrap(nn.Module, "train", self._switch, self._in_network)
         wrappers.wrap(torch.autograd, "backward", self._backward)
@@ -132,6 +135,8 @@ class Passes:
                 hook.remove()
             if own:
                 own.loss = self._loss(timeline, first)
+            if own and self.probe:
+                self.probe.after_pass(self.scaler)
             timeline.leave(depth)
 
         return leave

@@ -68,6 +68,7 @@ class Updates:
         return leave
 
     def _scale(self, timeline: Timeline, /, scaler: Any, outputs: Any) -> Leave:
+        self._passes.scaler = scaler
         return lambda scaled: setattr(self._passes, "unscaled", (id(scaled), outputs))
 
     def _scaled_update(

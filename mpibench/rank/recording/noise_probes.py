@@ -1,0 +1,51 @@
+"""Measures a script's gradient norms for --noise-scale. Steps that are probed are not measured."""
+
+import math
+from typing import SupportsFloat
+
+import numpy as np
+
+from mpibench.backends.watcher import Watcher
+from mpibench.errors import BadInput
+from mpibench.results.run import GradientNorms
+from mpibench.runtime.world import World
+
+
+class NoiseProbes:
+    """After the warm-up, every second step is probed."""
+
+    def __init__(self) -> None:
+        self.steps: list[int] = []
+        self._under_way = False
+        self._unread: tuple[SupportsFloat, SupportsFloat, int] | None = None
+        self._read: dict[int, tuple[float, float, int]] = {}
+
+    def step_done(self, steps: int, watcher: Watcher, ranks: int) -> None:
+        if self._under_way:
+            self._unread = *_, passes = watcher.squared_gradient_norms()
+            if passes * ranks < 2 and len(self.steps) == 1:
+                raise BadInput(
+                    "--noise-scale compares the gradients of parts of a batch. Run the script on two ranks "
+                    "or more, or let it accumulate gradients."
+                )
+        else:
+            self.read()
+            self.steps.append(steps)
+            watcher.probe_gradients()
+        self._under_way = not self._under_way
+
+    def read(self) -> None:
+        """It waits for a GPU, so no measured step may follow."""
+        if self._unread:
+            (small, big, passes), self._unread = self._unread, None
+            self._read[self.steps[-1]] = float(small), float(big), passes
+
+    def gather(self, world: World, samples: np.ndarray) -> GradientNorms:
+        """Collective. `samples` are those of each step, on all ranks together."""
+        own = np.array([self._read.get(step, (math.nan,) * 3) for step in range(len(samples))])
+        rows = [
+            (step, samples[step] / passes, samples[step], small / world.size, big / world.size, 0)
+            for step, (small, big, passes) in enumerate(world.comm.allreduce(own))
+            if passes > 1 and samples[step]
+        ]
+        return GradientNorms.from_rows(rows)
