@@ -4,7 +4,6 @@ They are not timings, so a busy machine does no harm. FOLDER keeps the results, 
 """
 
 import json
-import statistics
 import sys
 from pathlib import Path
 
@@ -12,65 +11,55 @@ from mpibench import api
 from tests.support.needs import FASHION_MNIST
 from tests.support.shell import Shell
 
-DATA = f"--dataset fashion-mnist --data-dir {FASHION_MNIST} --threads 1 --bind none"
-# Each with its target accuracy. A constant learning rate makes the steps to it comparable.
+COMMON = f"--dataset fashion-mnist --data-dir {FASHION_MNIST} --threads 1 --seed 0,1,2 --repeats 1"
+LENGTH = "--epochs 12 --epoch-size 10240 --base-batch-size 32 --lr-warmup-epochs 2"
+# Each with its target accuracies. Both have a constant learning rate, as the formula assumes.
 NETWORKS = {
-    "lenet": ("--model lenet --lr 0.01", 0.84),
-    "fcn5": ("--model fcn5 --size width=64 --optimizer adam --lr 0.0005", 0.82),
+    "lenet": (f"--model lenet --lr 0.01 {LENGTH}", "none,linear,sqrt", (0.8, 0.84)),
+    "fcn5": (
+        f"--model fcn5 --size width=64 --optimizer adam --lr 0.0005 {LENGTH}",
+        "linear,sqrt",
+        (0.8, 0.83),
+    ),
 }
-RECIPE = "--base-batch-size 32 --epoch-size 10240 --lr-warmup-epochs 2"
 
 
-def train(folder: Path, runs: dict[str, str]) -> None:
-    missing = {name: options for name, options in runs.items() if not (folder / f"{name}.h5").exists()}
-    for name, options in missing.items():
-        Shell(folder).attempt(DATA, options, f"--output {name}.h5")  # one that diverges exits with 1
+def sweep(shell: Shell, output: str, options: str) -> None:
+    shell.mpibench("sweep", options, COMMON, "--output", output, timeout=7200)  # it fails if a run diverges
 
 
-def accuracy(folder: Path) -> None:
-    for optimizer in ("sgd --lr-scaling none", "sgd", "lars", "lamb"):
-        for batch in (1024, 4096):
-            name, options = (
-                f"{optimizer[:4].strip()}{len(optimizer)}-{batch}",
-                f"--model lenet --epochs 2 --optimizer {optimizer}",
-            )
-            train(
-                folder,
-                {f"{name}-{seed}": f"{options} --batch-size {batch} --seed {seed}" for seed in range(3)},
-            )
-            found = [api.load_runs(path)[0].epochs.metric[-1] for path in sorted(folder.glob(f"{name}-*.h5"))]
-            print(
-                f"{optimizer}, {batch}: {statistics.fmean(found):.1%} ({min(found):.1%} to {max(found):.1%})",
-                flush=True,
-            )
+def show_findings(shell: Shell, command: str, *paths: Path, about: str = "") -> None:
+    for row in json.loads(shell.mpibench(command, "--json", *paths).ok().out)["findings"]:
+        if about in row["finding"]:
+            print(row["finding"], flush=True)
 
 
-def compare(folder: Path, name: str) -> None:
-    options, target = NETWORKS[name]
-    common = f"{options} {RECIPE}"
-    train(
-        folder,
-        {
-            f"noise-{seed}": f"{common} --epochs 12 --batch-size 128 --lr-scaling sqrt --noise-scale --seed {seed}"
-            for seed in range(3)
-        },
+def accuracy(shell: Shell) -> None:
+    sweep(shell, "accuracy", "--model lenet --epochs 2 --optimizer sgd,lars,lamb --batch-size 1024,4096")
+    for row in shell.report("accuracy")["accuracy"]:
+        figures = (f"{row[key] or 0:.1%}" for key in ("quality", "quality_low", "quality_high"))
+        print(row["line"], row["global_batch_size"], *figures, f"{row['diverged']} diverged", flush=True)
+
+
+def compare(shell: Shell, name: str) -> None:
+    options, rules, targets = NETWORKS[name]
+    sweep(shell, f"{name}-noise", f"{options} --batch-size 128 --lr-scaling sqrt --noise-scale")
+    sweep(
+        shell,
+        name,
+        "lenet-batch"
+        if name == "lenet"
+        else f"{options} --lr-scaling {rules} --batch-size 32,128,256,512,1024",
     )
-    sweep = {
-        f"sweep-{batch}-{rule}-{seed}": f"{common} --epochs 12 --batch-size {batch} --lr-scaling {rule} --seed {seed}"
-        for batch in (32, 64, 128, 256, 512, 1024)
-        for rule in ("sqrt", "linear")[: 1 + (batch > 32)]
-        for seed in range(3)
-    }
-    train(folder, sweep)
-    for pattern in ("sweep-*.h5", "noise-*.h5"):
-        advice = Shell(folder).mpibench(f"advise --json --target {target}", sorted(folder.glob(pattern))).ok()
-        print(
-            *(row["finding"] for row in json.loads(advice.out)["findings"] if "critical" in row["finding"]),
-            sep="\n",
-        )
+    constant = [
+        run.path for run in api.load_runs(shell.folder / name) if run.settings["lr_schedule"] == "constant"
+    ]
+    for target in targets:
+        show_findings(shell, f"advise --target {target}", *constant, about="critical")
+        show_findings(shell, f"advise --target {target}", shell.folder / f"{name}-noise", about="critical")
 
 
 if __name__ == "__main__":
+    (folder := Path(sys.argv[1]).absolute()).mkdir(parents=True, exist_ok=True)
     for part in sys.argv[2:] or ("accuracy", *NETWORKS):
-        (own := Path(sys.argv[1], part).absolute()).mkdir(parents=True, exist_ok=True)
-        accuracy(own) if part == "accuracy" else compare(own, part)
+        accuracy(Shell(folder)) if part == "accuracy" else compare(Shell(folder), part)
