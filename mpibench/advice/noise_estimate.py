@@ -10,8 +10,8 @@ from mpibench.report.learning import steps_to
 from mpibench.results.noise_scale import critical_batch_size
 from mpibench.results.run import Run
 
-# The most by which the estimate has differed from a real sweep; see docs/large_batches.md.
-AGREEMENT = 3
+# Real sweeps have found this many times the estimate; see docs/large_batches.md.
+AGREEMENT = 2, 6
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class NoiseEstimate:
 
     def error(self, batch: int) -> float:
         """Of the factor's logarithm."""
-        ends = self.factor(batch, self.critical / AGREEMENT), self.factor(batch, self.critical * AGREEMENT)
-        return abs(math.log(ends[0] / ends[1])) / (2 * Z90)
+        ends = self.factor(batch, self.critical), self.factor(batch, self.critical * AGREEMENT[1])
+        return abs(math.log(ends[0] / ends[1])) / Z90
 
 
 def noise_estimate(

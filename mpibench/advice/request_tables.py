@@ -123,7 +123,8 @@ def recommendation_finding(recommendation: Recommendation) -> str:
         caveats += (
             " This includes the extra samples that a larger batch needs. They are an estimate from the "
             f"gradient noise scale, which puts the critical batch size at {rounded(noise.critical)}. In "
-            f"our comparisons, such estimates were within a factor of {AGREEMENT} of real sweeps."
+            f"our comparisons, real sweeps found {AGREEMENT[0]} to {AGREEMENT[1]} times the estimate, so "
+            "more ranks may still help."
         )
     only = " No other size is known." if len(recommendation.options) == 1 else ""
     reason = "" if only else f"This is {recommendation.reason}. "
