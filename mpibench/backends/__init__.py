@@ -108,7 +108,7 @@ class Shards(Protocol):
 class Trainer(Protocol):
     stopwatch: Stopwatch
     library: str | None  # what carries the gradients: mpi, gloo, grpc, or the GPUs' own, such as nccl
-    metadata: dict[str, str | bool]  # how they travel, for the result file
+    metadata: dict[str, str | float]  # how they travel, for the result file
     parameters: int  # trainable ones; known after `validate`
     flops_per_sample: float | None  # if `validate` could count them
     shards: Shards | None  # known after `connect`. `shared_state` then leaves them out

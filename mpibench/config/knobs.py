@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from mpibench.errors import BadInput, unknown
 
 RETURNED_BYTES = 2**20
+FROM_THE_LINK = 0  # as a bucket size: from the latency and the bandwidth that are measured at the start
 
 Knobs = Mapping[str, float]
 Network = Literal["shared memory", "tcp", "fabric"]
@@ -24,6 +26,7 @@ class Situation:
     spare_cpus: bool = False  # a rank has more CPUs than threads
     images: Literal["tree", "native"] | None = None  # what kind of network convolves them
     prefers_channels_last: bool = True  # its device does, at the run's precision
+    shares_nodes: bool = False  # there are several nodes, and some have several ranks
     is_sharded: bool = False  # this is known from the start
 
     def __str__(self) -> str:
@@ -83,6 +86,21 @@ KNOBS = {
         lambda s: s.framework == "torch" and s.images is not None,
         code="images = images.to(memory_format=torch.channels_last)",
     ),
+    "ring": Knob(
+        lambda s: s.network != "shared memory",
+        variables=lambda _: {
+            "OMPI_MCA_coll_tuned_use_dynamic_rules": "1",
+            "OMPI_MCA_coll_tuned_dynamic_rules_filename": str(Path(__file__).with_name("ring_rules.txt")),
+        },
+        early=True,
+    ),
+    "overlap": Knob(
+        lambda s: s.sync == "mpi", code="call MPI_Allreduce from a thread, as each gradient arrives"
+    ),
+    "two_level": Knob(
+        lambda s: s.sync == "mpi" and s.shares_nodes,
+        code="reduce-scatter inside each node, allreduce between the nodes, and allgather inside each node",
+    ),
     "piece_kib": Knob(
         lambda s: not s.on_gpu and (s.sync == "mpi" or (s.sync, s.framework) == ("horovod", "torch")),
         choices=(0, 128, 512, 2048),
@@ -107,9 +125,9 @@ KNOBS = {
         lambda s: s.sync == "ddp", code="DistributedDataParallel(..., gradient_as_bucket_view=True)"
     ),
     "bucket_mib": Knob(
-        lambda s: s.sync == "ddp",
+        lambda s: s.sync in ("ddp", "mpi"),
         stock=25,
-        choices=(4, 25, 100),
+        choices=(FROM_THE_LINK, 0.25, 4, 25, 100),
         most=2**14,
         code="DistributedDataParallel(..., bucket_cap_mb={})",
     ),

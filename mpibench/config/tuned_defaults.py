@@ -2,7 +2,7 @@
 
 import platform
 
-from mpibench.config.knobs import Knobs, Situation
+from mpibench.config.knobs import FROM_THE_LINK, Knobs, Situation
 
 
 def tuned_defaults(situation: Situation, so_far: Knobs) -> Knobs:
@@ -13,6 +13,8 @@ def tuned_defaults(situation: Situation, so_far: Knobs) -> Knobs:
         "channels_last": int(situation.images == "tree" and situation.prefers_channels_last),
         "sum": 1,
         "bucket_view": 1,
+        # In shared memory, a rank's own core does the exchange, so there is nothing to overlap it with.
+        "overlap": int(situation.on_gpu or situation.spare_cpus or situation.network != "shared memory"),
     }
     if situation.on_gpu:
         return knobs | {"cudnn_search": 1, "async_completion": 1}
@@ -21,9 +23,12 @@ def tuned_defaults(situation: Situation, so_far: Knobs) -> Knobs:
         "return_memory" if situation.is_sharded else "keep_memory": 1,
         "huge_pages": 1,
         "onednn": int(platform.machine() == "x86_64"),
-        # Both ends of a connection must agree on it, so it cannot depend on what one node has.
+        # All ranks must agree on these, so they cannot depend on what one node has.
         "duplex_tcp": 1,
+        "ring": 1,
     }
+    if situation.network != "shared memory":
+        knobs["bucket_mib"] = FROM_THE_LINK
     if situation.network == "fabric" or situation.spare_cpus:
         return knobs
     # Over Open MPI's stock TCP, each piece would travel in one direction at a time.

@@ -145,6 +145,10 @@ def build_context(settings: Settings, startup: Startup, world: World) -> RunCont
     # Beside a GPU, a thread gathers and uploads the next batches while this one is trained on.
     loaders = settings.loaders if settings.data_mode == "stream" or gpu else 0
     warnings = {"mislabelled_data": dataset.warning}
+    if workload.is_paced:
+        warnings["paced"] = (
+            "the network is paced: its layers wait instead of computing, so only the communication is real"
+        )
     warnings |= version_warnings(software, world)
     return RunContext(
         Setup(settings, workload, recipe, world, sync, threads, tuning, gpu, link.interface, is_users),

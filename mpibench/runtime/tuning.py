@@ -17,7 +17,7 @@ from mpibench.runtime.world import World, mpi_library
 from mpibench.schedulers.detection import detect_launch
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
-_OF_OPEN_MPI = ("yield", "duplex_tcp")
+_OF_OPEN_MPI = ("yield", "duplex_tcp", "ring")
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,9 @@ def apply_knobs(
     """Collective, as ranks that cut their gradients differently would hang. `known` is of the Situation."""
     spare = world.comm.allreduce(len(os.sched_getaffinity(0)) > threads, min)
     network = _network(link.nodes > 1, link.rdma)
-    situation = dataclasses.replace(early.situation, network=network, spare_cpus=spare, **known)
+    situation = dataclasses.replace(
+        early.situation, network=network, spare_cpus=spare, shares_nodes=1 < link.nodes < world.size, **known
+    )
     so_far = {k: v for k, v in early.knobs.items() if k not in _OF_OPEN_MPI or "Open MPI" in mpi_library()}
     knobs = world.comm.bcast(choose_knobs(settings, situation, so_far, early=False))
     for name, text in variables_of(knobs).items():

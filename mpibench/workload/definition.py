@@ -19,7 +19,7 @@ from mpibench.config.settings import (
     Settings,
 )
 from mpibench.errors import BadInput
-from mpibench.workload.layers import Conv
+from mpibench.workload.layers import Conv, Paced
 from mpibench.workload.tasks import Adversarial, Task
 from mpibench.workload.tree import Layer, Node
 
@@ -102,6 +102,11 @@ class Workload:
         if len(trees) < len(networks):
             return "native"
         return "tree" if any(isinstance(node.layer, Conv) for tree in trees for node in tree.walk()) else None
+
+    @property
+    def is_paced(self) -> bool:
+        trees = [network for network in self.networks() if isinstance(network, Node)]
+        return any(isinstance(node.layer, Paced) for tree in trees for node in tree.walk())
 
     def parameters(self) -> int | None:
         """Unknown for a native network, which is not built here."""

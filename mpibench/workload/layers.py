@@ -338,6 +338,25 @@ class SparseDense(Layer):
         return Node(self, shape, (self.units,), (table, *_bias(True, self.units)), self.nonzeros * self.units)
 
 
+@dataclass(frozen=True)
+class Paced(Layer):
+    """Waits instead of computing, and has a real gradient: it adds the mean row of its weights to its input.
+
+    `seconds` are for one sample's forward and backward pass, and `jitter` is their relative standard
+    deviation from pass to pass.
+    """
+
+    gradient_bytes: float
+    seconds: float
+    jitter: float = 0
+
+    def trace(self, shape: Shape) -> Node:
+        if not (self.gradient_bytes > 0 and 0 <= self.seconds <= 3600 and 0 <= self.jitter <= 1):
+            raise BadInput("a paced layer needs some bytes, 0 to 3,600 seconds, and a jitter from 0 to 1.")
+        rows = max(1, round(self.gradient_bytes / 4 / shape[-1]))
+        return Node(self, shape, shape, (Weight((rows, shape[-1]), "constant", 0),))
+
+
 def conv_norm(filters: int, kernel: int, stride: int = 1) -> Layer:
     """A padded convolution followed by batch norm, which makes its bias needless."""
     return Sequence(Conv(filters, kernel, stride, pad=kernel // 2, bias=False), BatchNorm())

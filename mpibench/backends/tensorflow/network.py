@@ -12,6 +12,7 @@ from mpibench.backends import EXTRA_OUTPUTS, prediction_in
 from mpibench.backends.tensorflow import fused
 from mpibench.errors import BadInput
 from mpibench.workload import layers
+from mpibench.workload.pacing import Pacer
 from mpibench.workload.tree import Node
 
 Forward = Callable[[Any, bool], Any]  # input, training
@@ -181,6 +182,10 @@ class _Lowering:
                     units, return_sequences=True, recurrent_initializer="zeros", use_cudnn=cudnn, **_UNDRAWN
                 )
                 return self._built(layer, node, _MATRIX, _MATRIX)
+            case layers.Paced(_, seconds, jitter):
+                if self._compiled:
+                    raise BadInput("XLA cannot compile a paced layer. Leave --compile out.")
+                return _paced(self._plain_variables(node)[0], Pacer(seconds, jitter))
             case layers.SparseDense():
                 table, offset = self._plain_variables(node)
                 return lambda x, _: tf.sparse.sparse_dense_matmul(x, table) + offset
@@ -218,6 +223,25 @@ def _chain(*stages: Forward) -> Forward:
 def _padding(pad: int, lowest: bool = False) -> Forward:
     sides = [[0, 0], [pad, pad], [pad, pad], [0, 0]]
     return lambda x, _: tf.pad(x, sides, constant_values=x.dtype.min if lowest else 0) if pad else x
+
+
+def _paced(weight: tf.Variable, pacer: Pacer) -> Forward:
+    def after(wait: Callable[[int], None], x: tf.Tensor) -> tf.Tensor:
+        def call(first: Any) -> bool:
+            wait(len(first))
+            return True
+
+        # Operations with state would run in the order of the program, and so before any exchange.
+        with tf.control_dependencies([tf.numpy_function(call, [x], tf.bool, stateful=False)]):
+            return tf.identity(x)
+
+    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    def waiting(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+        return after(pacer.forward, x), lambda upstream: after(lambda _: pacer.backward(), upstream)
+
+    return lambda x, training: (waiting if training else tf.identity)(
+        x + tf.cast(tf.reduce_mean(weight, 0), x.dtype)
+    )
 
 
 def _rms_norm(x: tf.Tensor, gain: tf.Variable) -> tf.Tensor:

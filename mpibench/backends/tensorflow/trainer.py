@@ -58,7 +58,7 @@ class TensorFlowTrainer:
         self._updates = [self._update(*pair) for pair in self._objectives.losses]
 
         self.library: str | None = self._exchange.library
-        self.metadata: dict[str, str | bool] = {
+        self.metadata: dict[str, str | float] = {
             "sparse_gradients": "dense" if self._has_sparse_layer() else "none",
             "staged_through_host": bool(
                 setup.gpu and self.library not in (None, setup.gpu.vendor.collective_library)
@@ -85,6 +85,9 @@ class TensorFlowTrainer:
             values = np.array(variable.numpy())
             self._setup.world.comm.Bcast(values)
             variable.assign(values)
+        if self._setup.world.size > 1:
+            self._exchange.connect()
+            self.metadata |= self._exchange.metadata
 
     def upload(self, batch: Batch) -> Sequence[Any]:
         if not self._setup.gpu:
@@ -190,7 +193,7 @@ class TensorFlowTrainer:
                     total = [a + b for a, b in zip(total, gradients, strict=True)] if total else gradients
                     losses.append(loss)
             # Horovod's operations wait for single gradients, not for this stamp, and so overlap the backward
-            # pass. Those with side effects, such as the call into mpi4py, keep their place after it.
+            # pass. Those with side effects, such as the wait for MPI, keep their place after it.
             stamp(total)
             averaged = self._exchange.average(total)
             with stamp(averaged):

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mpibench.workload import layers
+from mpibench.workload.pacing import Pacer
 
 
 class Block(nn.Sequential):
@@ -151,3 +152,16 @@ class SparseDense(nn.Module):
             columns, self.table, offsets, mode="sum", per_sample_weights=values, include_last_offset=True
         )
         return summed + self.bias
+
+
+class Paced(nn.Module):
+    def __init__(self, layer: layers.Paced, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.weight, self._pacer = nn.Parameter(torch.empty(shape)), Pacer(layer.seconds, layer.jitter)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = x + self.weight.mean(0)
+        if output.requires_grad:
+            self._pacer.forward(len(x))
+            output.register_hook(lambda _: self._pacer.backward())
+        return output

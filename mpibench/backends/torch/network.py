@@ -96,6 +96,8 @@ def lower(node: Node, rotary: Callable[..., modules.Rotary]) -> nn.Module:
             return modules.Attention(node.layer, rotary(node.layer, node.input_shape) if base else None)
         case layers.Lstm(units):
             return modules.Lstm(inputs, units)
+        case layers.Paced():
+            return modules.Paced(node.layer, node.weights[0].shape)
         case layers.SparseDense(units):
             return modules.SparseDense(inputs, units)
     raise BadInput(f"{type(node.layer).__name__} is not one of the layers in mpibench.workload.layers.")

@@ -22,7 +22,7 @@ from mpibench.backends.torch.optimizer import make_optimizer
 from mpibench.backends.torch.recurrent import keep_recurrent_layers_in_fp32
 from mpibench.backends.torch.state import TensorShards, as_bytes, local_part, set_bytes
 from mpibench.backends.torch.uploads import Upload, Uploader
-from mpibench.config.registry import EXCHANGES
+from mpibench.config.registry import EXCHANGES, HOST_EXCHANGE
 from mpibench.errors import BadInput
 from mpibench.runtime.stopwatch import DATA, SYNC, UPDATE, Stopwatch
 from mpibench.workload.tasks import Batch
@@ -54,7 +54,7 @@ class TorchTrainer:
         for network in self.networks if settings.activation_checkpointing else ():
             checkpoint_activations(network)
         torch.manual_seed(settings.seed + 2**32 * setup.world.rank)  # but draws its own dropout masks
-        self.metadata: dict[str, str | bool] = {"sparse_gradients": _densify(self.networks)}
+        self.metadata: dict[str, str | float] = {"sparse_gradients": _densify(self.networks)}
         if (
             setup.gpu
             and settings.effective_precision == "bf16"
@@ -62,6 +62,7 @@ class TorchTrainer:
         ):
             self.metadata["recurrent_precision"] = "fp32"
         self._objectives = objectives(setup.workload.task, list(self.networks))
+        self._arrivals: dict[nn.Module, tuple[list[int], bool]] = {}
         self.library: str | None = None
         self.flops_per_sample: float | None = None
         self.shards: Shards | None = None
@@ -89,14 +90,16 @@ class TorchTrainer:
             loss = loss_of(*self._on_device(self.upload(batch)))
         trial.require_parameters(network)
         inputs = trainable(network) if len(self.networks) > 1 else None
-        if self._sharded or not self._native:
+        if self._sharded:
             loss.backward(inputs=inputs)
             return
         counts = trial.arrivals(network, lambda: loss.backward(inputs=inputs) if loss.requires_grad else None)
         if 0 in counts.values():
             self.metadata["unused_parameters"] = True
         name, times = counts.most_common(1)[0]
-        if times > 1 and EXCHANGES[self._setup.sync].overlaps != "nothing":
+        places = {parameter: n for n, parameter in enumerate(trainable(network))}
+        self._arrivals[network] = [places[network.get_parameter(each)] for each in counts], times > 1
+        if times > 1 and self._setup.sync not in (HOST_EXCHANGE, "none"):
             raise BadInput(
                 f"the parameter {name} gets {times} gradients in one backward pass, because reentrant "
                 f"checkpoints share it. {self._setup.sync} would send the first one too early. Pass "
@@ -114,6 +117,7 @@ class TorchTrainer:
         self._updates = [self._update(exchange_class(setup), *pair) for pair in self._objectives.losses]
         self.library = self._updates[0].exchange.library
         self.metadata["staged_through_host"] = self._updates[0].exchange.staged
+        self.metadata |= self._updates[0].exchange.metadata
         self.shards = TensorShards(self._trained_tensors()) if self._sharded else None
 
     def upload(self, batch: Batch) -> Batch | Upload:
@@ -206,6 +210,7 @@ class TorchTrainer:
         elif self._setup.settings.compile:
             function = torch.compile(function)
         module = Loss(network, function, may_skip_parameters=self._native, alone=len(self.networks) == 1)
+        module.order, module.repeats_gradients = self._arrivals.get(network, ([], False))
         scaler = torch.amp.GradScaler(self._device.type, enabled=self._setup.settings.precision == "fp16")
         exchange = kind(self._setup, module, self.stopwatch)
         return _Update(exchange, make_optimizer(recipe, network, bool(fused), exchange.sum_shards), scaler)

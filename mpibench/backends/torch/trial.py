@@ -74,11 +74,13 @@ def require_parameters(network: nn.Module) -> None:
 
 
 def arrivals(network: nn.Module, backward: Callable[[], None]) -> Counter[str]:
-    """How often each parameter gets a gradient in one backward pass."""
-    counts = Counter(dict.fromkeys((n for n, each in network.named_parameters() if each.requires_grad), 0))
+    """How often each parameter gets a gradient in one backward pass, in the order in which they first do."""
+    counts: Counter[str] = Counter()
+    names = [name for name, each in network.named_parameters() if each.requires_grad]
     with ExitStack() as hooks:
-        for name in list(counts):
+        for name in names:
             hook = partial(lambda name, _: counts.update([name]), name)
             hooks.enter_context(network.get_parameter(name).register_post_accumulate_grad_hook(hook))
         backward()
+    counts.update(dict.fromkeys(reversed(names), 0))
     return counts

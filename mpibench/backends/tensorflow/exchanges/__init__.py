@@ -14,10 +14,14 @@ class Exchange:
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
+        self.metadata: dict[str, float] = {}  # for /exchange
 
     @staticmethod
     def start(setup: Setup) -> None:
         """Start the library, once per process and before any network exists."""
+
+    def connect(self) -> None:
+        """Collective, unlike construction."""
 
     def average(self, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
         """Adds the exchange to the graph that is being traced."""

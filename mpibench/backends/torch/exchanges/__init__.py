@@ -33,6 +33,9 @@ class Loss(nn.Module):
         super().__init__()
         self.network, self._function = network, function
         self.may_skip_parameters, self.alone = may_skip_parameters, alone
+        # From the trial pass: the parameters' places as their gradients came, and whether any came twice.
+        self.order: Sequence[int] = ()
+        self.repeats_gradients = False
 
     def forward(self, *batch: Tensor) -> Tensor:
         return self._function(*batch)
@@ -52,6 +55,7 @@ class Exchange:
     def __init__(self, setup: Setup, loss: Loss, stopwatch: Stopwatch) -> None:
         self.setup, self.loss, self.stopwatch = setup, loss, stopwatch
         self.parameters = trainable(loss)
+        self.metadata: dict[str, float] = {}  # for /exchange
         self.attach()
 
     @staticmethod
@@ -69,9 +73,14 @@ class Exchange:
 
     def backward(self, passes: Sequence[list[Tensor]], scale: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """Compute the gradients, lap the compute phase, and return each pass's loss."""
-        losses = [self.one_pass(self.loss, batch, scale, len(passes)) for batch in passes]
+        losses = [self.one_pass(self.loss, batch, scale, len(passes)) for batch in passes[:-1]]
+        self.before_last_pass()
+        losses.append(self.one_pass(self.loss, passes[-1], scale, len(passes)))
         self.stopwatch.lap(COMPUTE)
         return losses
+
+    def before_last_pass(self) -> None:
+        """From now on, each gradient that arrives is complete."""
 
     def divisor(self, passes: int) -> int:
         """Of each pass's loss."""

@@ -12,6 +12,7 @@ from torch import Tensor, distributed
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 from mpibench.backends import Setup
+from mpibench.backends.buckets import bucket_bytes
 from mpibench.backends.torch.collectives import TensorCollectives
 from mpibench.backends.torch.exchanges import Exchange
 from mpibench.backends.torch.store import TIME_LIMIT
@@ -60,12 +61,15 @@ class DdpExchange(Exchange):
         tuning = self.setup.tuning
         # Its successor needs torch 2.13.
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+        bucket_mib = None  # the first bucket is then a small one
+        if tuning["bucket_mib"] != KNOBS["bucket_mib"].stock:
+            self.metadata = bucket_bytes(self.setup, self._allreduce, at_once=2)
+            bucket_mib = self.metadata["bucket_bytes"] / 2**20
         self._ddp = torch.nn.parallel.DistributedDataParallel(
             self.loss,
             broadcast_buffers=False,  # batch norm stays per rank, as under the other exchanges
             gradient_as_bucket_view=bool(tuning["bucket_view"]),
-            # Left unset, the first bucket is a small one.
-            bucket_cap_mb=None if tuning["bucket_mib"] == KNOBS["bucket_mib"].stock else tuning["bucket_mib"],
+            bucket_cap_mb=bucket_mib,
         )
         self._arrived: set[Tensor] = set()
         for parameter in self.parameters if self.loss.may_skip_parameters else ():
@@ -87,6 +91,10 @@ class DdpExchange(Exchange):
         if self.loss.may_skip_parameters and len(self._arrived) < len(self.parameters):
             skipped: list[Tensor] = [each for each in self.parameters if each not in self._arrived]
             torch.autograd.backward(skipped, [torch.zeros_like(each) for each in skipped])
+
+    def _allreduce(self, length: int) -> None:
+        distributed.all_reduce(zeros := torch.zeros(length, device=self.parameters[0].device))
+        zeros[0].item()  # waits for a GPU
 
     def _timed(self, loss: Tensor) -> Tensor:
         # DDP waits for its reductions in a callback at the end of backward(). One that is queued earlier

@@ -1,7 +1,7 @@
 """Horovod's allreduce, started on each gradient as soon as it is ready, as its DistributedOptimizer does."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import horovod.torch as hvd
 import torch
@@ -14,7 +14,6 @@ from mpibench.backends.torch.devices import module_of
 from mpibench.backends.torch.exchanges import Exchange, gradient_in_memory_order, in_memory_order
 from mpibench.hardware.accelerators.vendor import Gpu
 from mpibench.hardware.network import Interface
-from mpibench.runtime.stopwatch import COMPUTE
 from mpibench.runtime.world import World
 
 _networks = itertools.count()  # Horovod matches tensors by name, and a GAN has two networks
@@ -49,15 +48,11 @@ class HorovodExchange(Exchange):
         for parameter in self.parameters if setup.world.size > 1 else ():
             parameter.register_post_accumulate_grad_hook(self._on_gradient)
 
-    def backward(self, passes: Sequence[list[Tensor]], scale: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        losses = [self.one_pass(self.loss, batch, scale, len(passes)) for batch in passes[:-1]]
+    def before_last_pass(self) -> None:
         self._in_last_pass = True
-        losses.append(self.one_pass(self.loss, passes[-1], scale, len(passes)))
-        self._in_last_pass = False
-        self.stopwatch.lap(COMPUTE)
-        return losses
 
     def wait(self) -> None:
+        self._in_last_pass = False
         for parameter in self.parameters if self.setup.world.size > 1 else ():
             if parameter not in self._under_way:  # unused on this rank, but perhaps not on another
                 self._send(parameter)

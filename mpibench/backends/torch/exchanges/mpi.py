@@ -1,16 +1,21 @@
-"""MPI_Allreduce after the backward pass, with no overlap: on the GPU if MPI can, else through the host."""
+"""MPI_Allreduce on buckets of gradients: on the GPU if MPI can, else through the host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from mpibench.backends.buckets import bucket_bytes, in_buckets
 from mpibench.backends.collectives import mpi_call
 from mpibench.backends.gpu_aware_mpi import mpi_reduces_on_gpus
-from mpibench.backends.mpi_sum import sum_in_place
+from mpibench.backends.mpi_sum import InOrder, Summer
 from mpibench.backends.torch.collectives import TensorCollectives
-from mpibench.backends.torch.devices import module_of
+from mpibench.backends.torch.devices import device_of, module_of
 from mpibench.backends.torch.exchanges import Exchange, gradient_in_memory_order
+from mpibench.errors import BadInput
 from mpibench.hardware.accelerators.vendor import Gpu
 from mpibench.hardware.network import Interface
 from mpibench.runtime.world import World
@@ -21,29 +26,82 @@ class MpiExchange(Exchange):
     sums = True
 
     def attach(self) -> None:
-        self._piece_bytes = self.setup.tuning.piece_bytes(self.setup.world.size)
+        setup, world, gpu = self.setup, self.setup.world, self.setup.gpu
+        self._wire = torch.float16 if setup.settings.compression == "fp16" else None
         # MPI has no 16-bit float, and our own sum of them runs on the host.
-        gpu, compressed = self.setup.gpu, self.setup.settings.compression != "none"
-        self.staged = gpu is not None and (compressed or not mpi_reduces_on_gpus(gpu.vendor))
+        self.staged = gpu is not None and bool(self._wire or not mpi_reduces_on_gpus(gpu.vendor))
         for parameter in self.loss.parameters():
             on_host = parameter.detach().cpu().contiguous()
-            self.setup.world.comm.Bcast(on_host.view(-1).view(torch.uint8).numpy())
+            world.comm.Bcast(on_host.view(-1).view(torch.uint8).numpy())
             parameter.detach().copy_(on_host)
+        if world.size == 1:
+            return
+        self._sum = Summer(world, setup.tuning)
+        self.metadata = bucket_bytes(setup, lambda length: self._sum(np.zeros(length, np.float32)))
+        order, repeats = world.comm.bcast((self.loss.order, self.loss.repeats_gradients))
+        ordered = [self.parameters[n] for n in order or reversed(range(len(self.parameters)))]
+        places = in_buckets([each.nbytes for each in ordered], self.metadata["bucket_bytes"])
+        self._buckets = [[ordered[n] for n in each] for each in places]
+        self._missing: list[set[Tensor]] = []  # of each bucket, in the last pass of a step
+        self._stream = module_of(gpu).Stream(device_of(gpu)) if gpu else None
+        overlaps = bool(setup.tuning["overlap"]) and not repeats
+        self._collectives, self.metadata["overlaps"] = InOrder(overlaps), overlaps
+        for place, bucket in enumerate(self._buckets if overlaps else ()):
+            for parameter in bucket:
+                parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, place))
+
+    def before_last_pass(self) -> None:
+        self._missing = [set(each) for each in self._buckets] if self.setup.world.size > 1 else []
 
     def wait(self) -> None:
-        if self.setup.world.size == 1:
+        for place, missing in enumerate(self._missing):
+            if missing:  # unused on this rank, but perhaps not on another
+                self._send(place)
+        if self._missing:
+            self._missing = []
+            self._collectives.finish()
+
+    def _on_gradient(self, place: int, parameter: Tensor) -> None:
+        if not self._missing:
             return
-        wire = torch.float16 if self.setup.settings.compression == "fp16" else None
-        for gradient in map(gradient_in_memory_order, self.parameters):
-            sent = gradient.to(dtype=wire).contiguous()  # no copy, unless one is needed
-            if self.setup.gpu and not self.staged:
-                module_of(self.setup.gpu).current_stream().synchronize()  # MPI knows nothing of streams
-                sum_in_place(self.setup.world.comm, sent.view(-1), self._piece_bytes)
-            else:
-                sent = sent.cpu()
-                sum_in_place(self.setup.world.comm, sent.view(-1).numpy(), self._piece_bytes)
-            if sent.data_ptr() != gradient.data_ptr():
-                gradient.copy_(sent)
+        if not (missing := self._missing[place]):
+            raise BadInput(
+                "a parameter got a second gradient after its first was sent. Pass --knobs overlap=0."
+            )
+        missing.discard(parameter)
+        if not missing:
+            self._send(place)
+
+    def _send(self, place: int) -> None:
+        gradients = [gradient_in_memory_order(each) for each in self._buckets[place]]
+        if gpu := self.setup.gpu:
+            computed = module_of(gpu).current_stream().record_event()
+            self._collectives.add(place, partial(self._reduce_on_gpu, module_of(gpu), computed, gradients))
+        else:
+            self._collectives.add(place, partial(self._reduce, gradients))
+
+    def _reduce_on_gpu(self, module: Any, computed: Any, gradients: list[Tensor]) -> None:
+        """On a stream of its own, so that the backward pass goes on meanwhile."""
+        assert self._stream is not None
+        with module.device(device_of(self.setup.gpu)), module.stream(self._stream):
+            self._stream.wait_event(computed)
+            self._reduce(gradients)
+            self._stream.synchronize()
+
+    def _reduce(self, gradients: Sequence[Tensor]) -> None:
+        flat = [each.reshape(-1) for each in gradients]
+        sent = (torch.cat(flat) if len(flat) > 1 else flat[0]).to(dtype=self._wire)  # a copy only if needed
+        if self._stream is not None and not self.staged:
+            self._stream.synchronize()  # MPI knows nothing of streams
+            self._sum(sent)
+        else:
+            sent = sent.cpu()
+            self._sum(sent.numpy())
+        if sent.data_ptr() != gradients[0].data_ptr():
+            parts = sent.to(gradients[0].device).split([len(each) for each in flat])
+            torch._foreach_copy_(
+                list(gradients), [a.view(b.shape) for a, b in zip(parts, gradients, strict=True)]
+            )
 
 
 class MpiCollectives(TensorCollectives):
