@@ -1,19 +1,20 @@
 """Prints the tables of docs/performance.md: python -m benchmarks [PART...] [--rounds N]
 
-It needs two idle cores. The part `link` also needs root and Slurm, for two nodes with a limited link.
+It needs two idle cores. The parts `link` and `nodes` also need root and Slurm, for nodes with limited links.
 """
 
 import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import collectives, memory, overheads, recording, training
+from benchmarks import collectives, memory, nodes, overheads, recording, training
 from mpibench.hardware.inventory import processor_name
 
-PARTS = training.PARTS | overheads.PARTS | recording.PARTS | memory.PARTS | {"comm": collectives.against_c}
+PARTS = training.PARTS | nodes.PARTS | overheads.PARTS | recording.PARTS | memory.PARTS
+PARTS |= {"comm": collectives.against_c}
 # More where a launch is short, or a margin narrow.
 ROUNDS = {"fcn5": 7, "one-rank": 4, "start-up": 5, "comm": 8, "record-cost": 4, "record-agreement": 5}
-ROUNDS |= dict.fromkeys(memory.PARTS, 2)
+ROUNDS |= dict.fromkeys([*memory.PARTS, *nodes.PARTS], 2)
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")

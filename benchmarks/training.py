@@ -21,6 +21,12 @@ ONE_RANK = ["mpiexec", "-n", "1", "--bind-to", "core"]
 OWN_CORE = ["sh", "-c", 'exec taskset -c "$SLURM_PROCID" "$@"', "sh"]
 TWO_NODES = ["srun", "-N2", "-n2", "-K", *OWN_CORE]
 _WITH_RANK = ["sh", "-c", 'RANK=${OMPI_COMM_WORLD_RANK:-${SLURM_PROCID:-$PMI_RANK}} exec "$@"', "sh"]
+GLOO_ON_NODES = {"MASTER_ADDR": "n1", "GLOO_SOCKET_IFNAME": "eth0"}
+
+
+def step_seconds(output: str, rate: str = "") -> float:
+    """The slowest rank's, from what a peer has printed."""
+    return max(map(float, re.findall(rf"(?m)^{rate} step_seconds=([\d.e-]+)", output)))
 
 
 @dataclass(frozen=True)
@@ -36,17 +42,16 @@ class Track:
     )
 
     def peer(self, script: str) -> Callable[[], float]:
-        def launch() -> float:
-            with socket.socket() as claim:
-                claim.bind(("127.0.0.1", 0))
-                port = claim.getsockname()[1]
-            # The variables that torchrun would set.
-            variables = self.gloo | {"MASTER_PORT": str(port), "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
-            program = [sys.executable, PEERS / script, self.model, *self.steps]
-            done = self.shell.run(self.launcher, _WITH_RANK, program, env=variables).ok()
-            return max(map(float, re.findall(r"step_seconds=([\d.e-]+)", done.out)))
+        return lambda: step_seconds(self.run_peer(script))
 
-        return launch
+    def run_peer(self, script: str, ranks: int = 2) -> str:
+        with socket.socket() as claim:
+            claim.bind(("127.0.0.1", 0))
+            port = claim.getsockname()[1]
+        # The variables that torchrun would set.
+        variables = self.gloo | {"MASTER_PORT": str(port), "WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": "1"}
+        program = [sys.executable, PEERS / script, self.model, *self.steps]
+        return self.shell.run(self.launcher, _WITH_RANK, program, env=variables).ok().out
 
     def ours(self, flags: str) -> Callable[[], float]:
         def launch() -> float:
@@ -96,7 +101,7 @@ def link(folder: Path, rounds: int) -> Iterator[str]:
         return
     nodes = cluster.Cluster(folder, nodes=2, cpus=1)
     shell = Shell(folder, nodes.on_head(folder), nodes.environment)
-    track = Track(shell, TWO_NODES, "fcn5", (2, 6), {"MASTER_ADDR": "n1", "GLOO_SOCKET_IFNAME": "eth0"})
+    track = Track(shell, TWO_NODES, "fcn5", (2, 6), GLOO_ON_NODES)
     try:
         with nodes.limited("1gbit", ["n1", "n2"]):
             seconds = interleave(track.torch_peers() | track.exchanges("horovod", "mpi"), rounds)

@@ -1,6 +1,7 @@
-"""Four of mpibench's networks as plain PyTorch, each with one batch and its optimizer, for the peers."""
+"""Five of mpibench's networks as plain PyTorch, each with one batch and its optimizer, for the peers."""
 
 import itertools
+import time
 
 import torch
 from torch import Tensor, nn
@@ -57,12 +58,27 @@ class Lstm(nn.Module):
         return self.output(self.lstm(self.embedding(tokens))[0]).flatten(0, 1)
 
 
+class Paced(nn.Module):
+    """A twelfth of 4 MiB of gradients, and of 0.42 s of compute."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(1365, 64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = x + self.weight.mean(0)
+        time.sleep(0.42 / 12 / 3)
+        output.register_hook(lambda _: time.sleep(0.42 / 12 * 2 / 3))
+        return output
+
+
 # name: network, the shape of a sample, weight decay, the gradient's largest norm
 _WORKLOADS = {
     "fcn5": (fcn5, (1, 28, 28), 0, None),
     "alexnet-r": (alexnet_r, (3, 32, 32), 0, None),
     "resnet56": (resnet56, (3, 32, 32), 1e-4, None),
     "lstm": (Lstm, (32,), 0, 5),
+    "paced": (lambda: nn.Sequential(*(Paced() for _ in range(12))), (64,), 0, None),
 }
 
 

@@ -40,6 +40,7 @@ class Setup:
     gpu: Gpu | None = None
     interface: Interface | None = None
     is_users_model: bool = False
+    warmup_steps: int = 0
 
     @property
     def shard_group(self) -> Any:
@@ -109,6 +110,7 @@ class Trainer(Protocol):
     stopwatch: Stopwatch
     library: str | None  # what carries the gradients: mpi, gloo, grpc, or the GPUs' own, such as nccl
     metadata: dict[str, str | float]  # how they travel, for the result file
+    ready_times: dict[str, list[float]]  # of the gradients, if the warm-up has measured them
     parameters: int  # trainable ones; known after `validate`
     flops_per_sample: float | None  # if `validate` could count them
     shards: Shards | None  # known after `connect`. `shared_state` then leaves them out

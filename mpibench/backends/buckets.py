@@ -30,12 +30,14 @@ def bucket_bytes(setup: Setup, allreduce: Callable[[int], object], at_once: int 
 
     latency = seconds(4 * setup.world.size, 5)
     bandwidth = _LARGE_BYTES / seconds(_LARGE_BYTES, 3)
-    size = 2 ** round(math.log2(_LATENCIES / at_once * latency * bandwidth))  # so that launches mostly agree
-    return {
-        "bucket_bytes": min(max(_SMALLEST, size), _LARGEST),
-        "latency_seconds": latency,
-        "bytes_per_second": bandwidth,
-    }
+    size = size_for_link(latency, bandwidth, at_once)
+    return {"bucket_bytes": size, "latency_seconds": latency, "bytes_per_second": bandwidth}
+
+
+def size_for_link(latency_seconds: float, bytes_per_second: float, at_once: int) -> int:
+    """A power of two, so that launches mostly agree."""
+    size = 1 << round(math.log2(max(1, _LATENCIES / at_once * latency_seconds * bytes_per_second)))
+    return min(max(_SMALLEST, size), _LARGEST)
 
 
 def in_buckets(sizes: Sequence[int], bucket_bytes: float) -> list[range]:

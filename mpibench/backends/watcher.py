@@ -20,6 +20,7 @@ class Training:
     ranks: int = 1  # that its libraries know of
     parameters: int = 0
     gradient_bytes: int = 0
+    ready_times: dict[str, list[float]] = field(default_factory=dict)  # of the gradients
     skipped_steps: int = 0  # by a loss scaler, after an overflow
     peak_device_bytes: int | None = None
     device_memory_bytes: int | None = None
@@ -36,6 +37,9 @@ class Watcher(Protocol):
 
     def training(self) -> Training | None:
         """None if it has seen none."""
+
+    def time_gradients(self, more: bool) -> None:
+        """After each warm-up step. `more` of them follow."""
 
     def probe_gradients(self) -> None:
         """In the step that begins now. Raises BadInput if this training does not allow it."""

@@ -28,7 +28,7 @@ def tuned_defaults(situation: Situation, so_far: Knobs) -> Knobs:
         "ring": 1,
     }
     if situation.network != "shared memory":
-        knobs["bucket_mib"] = FROM_THE_LINK
+        knobs |= {"bucket_mib": FROM_THE_LINK, "two_level": int(situation.network == "tcp")}
     if situation.network == "fabric" or situation.spare_cpus:
         return knobs
     # Over Open MPI's stock TCP, each piece would travel in one direction at a time.

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +92,8 @@ def build_context(settings: Settings, startup: Startup, world: World) -> RunCont
             model = load_model_file(settings.model)
             workload = model.workload(settings.size)
         check_name(settings.dataset, workload.task)
+        if workload.is_paced and not settings.threads:
+            threads = 1  # more would have nothing to do but spin
         checkpoint = Checkpoint(settings, model, world) if settings.checkpoint else None
         earlier = checkpoint.history if checkpoint else None
         destination = _destination(settings, earlier) if world.rank == 0 else None
@@ -150,8 +152,9 @@ def build_context(settings: Settings, startup: Startup, world: World) -> RunCont
             "the network is paced: its layers wait instead of computing, so only the communication is real"
         )
     warnings |= version_warnings(software, world)
+    setup = Setup(settings, workload, recipe, world, sync, threads, tuning, gpu, link.interface, is_users)
     return RunContext(
-        Setup(settings, workload, recipe, world, sync, threads, tuning, gpu, link.interface, is_users),
+        replace(setup, warmup_steps=plan.warmup_steps),
         startup,
         backend,
         model,

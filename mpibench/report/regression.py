@@ -174,8 +174,10 @@ def _changed(old: Sequence[Run | CommRun], new: Sequence[Run | CommRun]) -> list
         for run in runs:
             hardware = {name: run.hardware.get(name) for name in ("cpu", "sockets", "cores", "memory_bytes")}
             hardware |= {"processor": run.ranks.processor[0], "name": run.settings.get("hardware")}
+            measured = ("latency_seconds", "bytes_per_second")  # these differ in every launch
+            exchange = {name: value for name, value in run.exchange.items() if name not in measured}
             trees = {"software": run.software, "hardware": hardware, "environment": run.environment}
-            trees |= {"tuning": run.tuning, "exchange": run.exchange}
+            trees |= {"tuning": run.tuning, "exchange": exchange}
             for kind, tree in trees.items():
                 for name, value in tree.items():
                     values[kind, name][side].update([str(value)] if value not in (None, "") else [])

@@ -23,7 +23,7 @@ _ROOT = {
 }
 _COUNTS = ["train_samples", "held_out_samples", "steps_per_epoch", "sockets", "cores", "logical_cpus"]
 _COUNTS += ["steps", "epochs", "epoch_size", "batch_size", "base_batch_size", "jobs", "seed", "threads"]
-_COUNTS += ["lr_warmup_steps"]
+_COUNTS += ["lr_warmup_steps", "sharded_units"]
 _NUMBERS: tuple[str, ...] = (
     "lr",
     "lr_warmup_epochs",
@@ -39,7 +39,7 @@ _ATTRIBUTES: dict[str, Any] = {
     **dict.fromkeys([*_NUMBERS, "stage_seconds"], float),
     **dict.fromkeys(["size", "knobs"], dict[str, Any]),
     **dict.fromkeys(["gpus", "socket_boundaries", "collective_bytes", "collective_calls"], list[_Whole]),
-    **dict.fromkeys(["gradient_elements", "gradient_ready"], list[float]),
+    **dict.fromkeys(["gradient_elements", "gradient_ready", "ready_bytes", "ready_share"], list[float]),
     **dict.fromkeys(
         [
             "link",

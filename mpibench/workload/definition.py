@@ -1,5 +1,6 @@
 """A workload is a task, a network and a recipe."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -119,17 +120,21 @@ class Workload:
         return self.task.training_flops(flops) if len(flops) == len(self.task.shapes) else None
 
     def gradient_schedule(self) -> dict[str, list[float]]:
-        """Each gradient's size, as the backward pass yields them, and the share of its FLOPs spent by then.
+        """Each gradient's size, as the backward pass yields them, and the share of its work done by then.
 
         Empty for a native network, for a pair of networks, and for more than an HDF5 attribute holds.
         """
         tree, *others = self.networks()
-        if others or not isinstance(tree, Node) or not tree.forward_flops:
+        nodes = list(tree.walk())[::-1] if isinstance(tree, Node) and not others else []
+        costs = [node.layer.seconds if isinstance(node.layer, Paced) else 0 for node in nodes]
+        costs = costs if any(costs) else [node.multiply_adds for node in nodes]
+        if not (whole := sum(costs)):
             return {}
-        spent, gradients = 0, []
-        for node in reversed(list(tree.walk())):
-            spent += 2 * node.multiply_adds
-            gradients += [(math.prod(weight.shape), spent / tree.forward_flops) for weight in node.weights]
+        gradients = [
+            (math.prod(weight.shape), spent / whole)
+            for node, spent in zip(nodes, itertools.accumulate(costs), strict=True)
+            for weight in node.weights
+        ]
         columns = map(list, zip(*gradients, strict=True)) if len(gradients) < 4096 else ()
         return dict(zip(("gradient_elements", "gradient_ready"), columns, strict=False))
 

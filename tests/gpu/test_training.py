@@ -200,3 +200,14 @@ def test_large_batch_optimizers_follow_the_cpu_and_the_noise_scale_is_found(eith
         np.testing.assert_allclose(run.steps.loss, expected.steps.loss, atol=2e-3)
     assert estimate(probed.gradient_norms).value == pytest.approx(TRUTH, rel=0.1)
     assert len(set(probed.gradient_norms.step)) == 3  # few pauses, as loaders read ahead in each
+
+
+def test_the_gradients_ready_times_follow_the_backward_pass(either):
+    either.need("torch")
+    run = either.shell.train(
+        "--model fcn5 --size width=64 --batch-size 8 --steps 2 --warmup-steps 3 --sync mpi"
+    )
+    sizes, ready = run.workload["ready_bytes"], run.workload["ready_share"]
+    assert sum(sizes) == 4 * run.parameters
+    assert 40 in sizes[:2]  # the last layer's ten biases
+    assert 0 < ready[0] < ready[-1] <= 1

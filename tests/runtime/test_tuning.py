@@ -38,11 +38,18 @@ def _no_variables(monkeypatch):
         ({}, ANY_CPU | WAITING),
         ({"images": "tree"}, ANY_CPU | WAITING | {"channels_last"}),
         ({"images": "native"}, ANY_CPU | WAITING),
-        ({"network": "tcp"}, ANY_CPU | WAITING | {"duplex_tcp", "piece_kib"}),
+        ({"network": "tcp"}, ANY_CPU | WAITING | {"duplex_tcp", "ring", "piece_kib"}),
         ({"sync": "mpi"}, ANY_CPU - {"sum"} | {"yield", "piece_kib"}),
-        ({"network": "fabric"}, ANY_CPU | {"duplex_tcp"}),
+        ({"network": "fabric"}, ANY_CPU | {"duplex_tcp", "ring"}),
+        (
+            {"network": "fabric", "sync": "mpi"},
+            ANY_CPU - {"sum"} | {"duplex_tcp", "ring", "overlap", "bucket_mib"},
+        ),
         ({"on_gpu": True, "images": "tree"}, ANY_GPU | {"channels_last", "sum", "async_completion"}),
-        ({"on_gpu": True, "images": "tree", "sync": "mpi", "prefers_channels_last": False}, ANY_GPU),
+        (
+            {"on_gpu": True, "images": "tree", "sync": "mpi", "prefers_channels_last": False},
+            ANY_GPU | {"overlap"},
+        ),
     ],
 )
 def test_each_situation_has_its_own_departures_from_stock(situation, expected):

@@ -227,13 +227,12 @@ def _padding(pad: int, lowest: bool = False) -> Forward:
 
 def _paced(weight: tf.Variable, pacer: Pacer) -> Forward:
     def after(wait: Callable[[int], None], x: tf.Tensor) -> tf.Tensor:
-        def call(first: Any) -> bool:
-            wait(len(first))
-            return True
+        def call(values: Any) -> Any:
+            wait(len(values))
+            return values
 
         # Operations with state would run in the order of the program, and so before any exchange.
-        with tf.control_dependencies([tf.numpy_function(call, [x], tf.bool, stateful=False)]):
-            return tf.identity(x)
+        return tf.ensure_shape(tf.numpy_function(call, [x], x.dtype, stateful=False), x.shape)
 
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def waiting(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:

@@ -58,6 +58,7 @@ class TensorFlowTrainer:
         self._updates = [self._update(*pair) for pair in self._objectives.losses]
 
         self.library: str | None = self._exchange.library
+        self.ready_times: dict[str, list[float]] = {}  # stamps in the graph would change its order
         self.metadata: dict[str, str | float] = {
             "sparse_gradients": "dense" if self._has_sparse_layer() else "none",
             "staged_through_host": bool(

@@ -65,6 +65,9 @@ class KerasWatcher:
             else None,
         )
 
+    def time_gradients(self, more: bool) -> None:
+        """They are inside Keras's graph."""
+
     def probe_gradients(self) -> NoReturn:
         raise BadInput("--noise-scale cannot see the gradients inside Keras's graph. Use `mpibench train`.")
 

@@ -19,6 +19,7 @@ from mpibench.backends.torch.modules import SparseDense
 from mpibench.backends.torch.network import trainable
 from mpibench.backends.torch.objectives import network_input, objectives
 from mpibench.backends.torch.optimizer import make_optimizer
+from mpibench.backends.torch.ready_times import ReadyTimes
 from mpibench.backends.torch.recurrent import keep_recurrent_layers_in_fp32
 from mpibench.backends.torch.state import TensorShards, as_bytes, local_part, set_bytes
 from mpibench.backends.torch.uploads import Upload, Uploader
@@ -63,6 +64,9 @@ class TorchTrainer:
             self.metadata["recurrent_precision"] = "fp32"
         self._objectives = objectives(setup.workload.task, list(self.networks))
         self._arrivals: dict[nn.Module, tuple[list[int], bool]] = {}
+        self._steps = 0
+        self._timing: ReadyTimes | None = None
+        self.ready_times: dict[str, list[float]] = {}
         self.library: str | None = None
         self.flops_per_sample: float | None = None
         self.shards: Shards | None = None
@@ -126,6 +130,8 @@ class TorchTrainer:
     def step(self, batches: Sequence[Batch | Upload], learning_rate: float) -> None:
         passes = [self._on_device(batch) for batch in batches]
         self.stopwatch.lap(DATA)
+        if self._timing:
+            self._timing.begin_pass()
         losses = []
         for update in self._updates:
             update.optimizer.zero_grad()
@@ -135,6 +141,19 @@ class TorchTrainer:
             self._apply(update, learning_rate)
             self.stopwatch.lap(UPDATE)
         self.stopwatch.end_step(losses[0] if len(losses) == 1 else torch.stack(losses).sum() / len(passes))
+        self._steps += 1
+        if self._steps <= self._setup.warmup_steps:
+            self._time_gradients()
+
+    def _time_gradients(self) -> None:
+        """After a warm-up step. The first is left out, as it sets up much."""
+        more = self._steps < self._setup.warmup_steps
+        if self._timing:
+            self._timing.end_step()
+            if not more:
+                self.ready_times, self._timing = self._timing.finish(), None
+        elif more and len(self._updates) == 1 and not self._sharded:
+            self._timing = ReadyTimes(self._updates[0].exchange.parameters, self._setup.gpu)
 
     def squared_gradient_norms(self, batches: Sequence[Batch]) -> tuple[float, float]:
         (update,), passes = self._updates, [self._on_device(self.upload(batch)) for batch in batches]

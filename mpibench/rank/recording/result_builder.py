@@ -174,6 +174,7 @@ class ResultBuilder:
         found["loss"] = None if timeline.saw_loss else UNSEEN_LOSS
         if training:
             found |= {"gradient_bytes": training.gradient_bytes, "skipped_steps": training.skipped_steps}
+            found |= training.ready_times
         if profile and count.samples is not None and profile.step < len(count.samples):
             if profile.saw_forward and profile.flops > 0 and count.samples[profile.step]:
                 found["flops_per_sample"] = profile.flops / count.samples[profile.step]

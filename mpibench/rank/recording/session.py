@@ -117,7 +117,12 @@ class Session:
         if steps == 1:
             self.result.row.setdefault("startup_seconds", self.result.startup_seconds())
             self.result.row.setdefault("first_step_memory_bytes", peak_resident_bytes())
-        if steps in (1, self._request.warmup_steps):
+        warmup_steps = self._request.warmup_steps
+        if steps == 1:
+            self.observe()
+        for watcher in self._watchers if steps <= warmup_steps else ():
+            watcher.time_gradients(more=steps < warmup_steps)
+        if steps == warmup_steps > 1:
             self.observe()
         self._on_step(steps)
 

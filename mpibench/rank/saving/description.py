@@ -18,7 +18,7 @@ _PICTURES = 64
 def describe_run(context: RunContext, trainer: Trainer) -> dict[str, Any]:
     setup, plan, dataset = context.setup, context.plan, context.feed.dataset
     settings, task = setup.settings, setup.workload.task
-    formula = setup.workload.training_flops()
+    formula = setup.workload.training_flops() or None
     has_config = context.model.package and context.model.path.is_absolute()  # in a local folder
     resolved = {
         "size": context.sizes,

@@ -131,6 +131,7 @@ class ResultWriter:
             warmup[first:end] = True
         if world.rank == 0:
             self._rates.extend(map(context.plan.learning_rate, range(len(self._rates), steps)))
+            self._description["workload"] |= trainer.ready_times
         return gather_run(
             world,
             status=status,

@@ -4,7 +4,7 @@ A rank starts much sooner than with PyTorch. Whatever the model's layers, it tra
 the first values of each image. A model's own network is a function, which sees each training batch.
 """
 
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ _FEATURES = 256
 
 class Trainer:
     flops_per_sample = shards = None
+    ready_times = MappingProxyType({})
 
     def __init__(self, setup):
         self.setup, self.stopwatch, self.metadata, self.warnings = setup, Stopwatch(), {}, {}

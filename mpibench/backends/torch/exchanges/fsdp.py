@@ -75,6 +75,7 @@ class FsdpExchange(Exchange):
     def attach(self) -> None:
         """All ranks have built the same weights from the seed."""
         self.library = library_of(self.setup.gpu)
+        self.metadata["sharded_units"] = sum(isinstance(m, fsdp.FSDPModule) for m in self.loss.modules())
         names = _COLLECTIVES[not hasattr(distributed, _COLLECTIVES[0][0])]
         self._watched: list[tuple[Any, str]] = [(distributed, name) for name in (*names, "all_reduce")]
         if self.setup.gpu and self._has_streams:

@@ -11,8 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mpibench.backends.torch.backend import BACKEND
 from mpibench.backends.torch.devices import module_of
+from mpibench.backends.torch.ready_times import ReadyTimes
 from mpibench.backends.torch.watching.loaders import watch_loaders
-from mpibench.backends.torch.watching.passes import Passes
+from mpibench.backends.torch.watching.passes import Passes, compiles_backward
 from mpibench.backends.torch.watching.probe import GradientProbe
 from mpibench.backends.torch.watching.updates import Updates
 from mpibench.backends.torch.watching.waits import Waits
@@ -34,12 +35,13 @@ class TorchWatcher(Wrappers):
         self._group: tuple[int, str | None] = (1, None)  # the script may have destroyed it by the end
         self._networks: list[torch.nn.Module] = []  # and have let go of these
         self._probed: list[Tensor] | None = None
+        self._ready_times: dict[str, list[float]] = {}
 
     def watch(self, timeline: Timeline) -> None:
         if timeline is not self._latest:
             self._updates.optimizers.clear()
             self._passes.trained.clear()
-            self._networks = []
+            self._networks, self._ready_times = [], {}
         self.timeline = self._latest = timeline
 
     def training(self) -> Training | None:
@@ -68,11 +70,20 @@ class TorchWatcher(Wrappers):
             self._group[0],
             parameters=sum(count for count, _ in sizes),
             gradient_bytes=sum(count * width for count, width in sizes),
+            ready_times=self._ready_times,
             skipped_steps=self._updates.skipped,
             peak_device_bytes=module_of(gpu).max_memory_allocated(gpu.index) if gpu else None,
             device_memory_bytes=BACKEND.device_memory_bytes(gpu) if gpu else None,
             versions=BACKEND.versions(),
         )
+
+    def time_gradients(self, more: bool) -> None:
+        if timing := self._passes.timing:
+            timing.end_step()
+            if not more:
+                self._ready_times, self._passes.timing = timing.finish(), None
+        elif more and self.timeline and self._sync() != "fsdp" and not compiles_backward():
+            self._passes.timing = ReadyTimes(self._replicated_parameters(), self.timeline.gpu)
 
     def probe_gradients(self) -> None:
         if self._probed is None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from mpibench.backends.torch.event_stopwatch import gpu_stopwatch
 from mpibench.backends.torch.operations import OperationCounter, can_count
+from mpibench.backends.torch.ready_times import ReadyTimes
 from mpibench.backends.torch.watching.probe import GradientProbe
 from mpibench.backends.torch.watching.wrapping import Leave, Wrappers, is_capturing
 from mpibench.errors import BadInput
@@ -36,6 +37,7 @@ class Passes:
         self.unscaled: tuple[int, Any] = (0, None)  # the identity of a scaled loss, and the loss itself
         self.counts_operations = False
         self.probe: GradientProbe | None = None
+        self.timing: ReadyTimes | None = None
         self.scaler: Any = None
         wrappers.wrap(nn.Module, "__call__", self._call, self._in_network)
         wrappers.wrap(nn.Module, "train", self._switch, self._in_network)
@@ -56,6 +58,8 @@ class Passes:
         )
         if trains and (profile := timeline.profiling):
             profile.saw_forward = True
+        elif trains and self.timing:  # counting would have slowed the step
+            self.timing.begin_pass()
         stop_counting = self._count(timeline) if trains else None
 
         def leave(_: Any) -> None:
@@ -124,7 +128,7 @@ class Passes:
         # DDP and FSDP wait in a callback at the end of the pass. One that is queued earlier runs just before.
         engine: Any = torch.autograd.Variable._execution_engine
         hook = None
-        if first.requires_grad and not _compiles_backward():
+        if first.requires_grad and not compiles_backward():
             hook = first.register_hook(lambda _: engine.queue_callback(lambda: timeline.enter(Activity.WAIT)))
         stop_counting = self._count(timeline)
 
@@ -198,7 +202,7 @@ def _first_tensor(value: Any, depth: int = 5) -> Tensor | None:
     return None
 
 
-def _compiles_backward() -> bool:
+def compiles_backward() -> bool:
     return bool(
         getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
     )
