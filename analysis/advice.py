@@ -59,6 +59,8 @@ def study(context: Context) -> Section | None:
     if question.what_if:
         findings = [f"With the changed hardware, {finding}" for finding in findings]
         findings += [words for forecast in advice.forecasts if (words := _faster_device(forecast, question))]
+    for forecast in advice.forecasts if question.predict_at else ():
+        findings += prediction_tables.prediction_findings(forecast, question.what_if)
     findings += [words for each in recommendations for words in each.memory_findings if asked]
     findings += [row["finding"] for row in (*batches, *jobs)]
     findings += prediction_tables.declined_findings(

@@ -18,6 +18,7 @@ from mpibench.report.context import Context
 from mpibench.report.link_points import LinkPoint, link_points
 from mpibench.report.statistics import rate
 from mpibench.results.comm import CommRun, bus_factor
+from mpibench.results.link_logs import LAYOUT_HINT
 
 ORDER = 17
 
@@ -32,7 +33,8 @@ def study(context: Context) -> Section | None:
             Table.json_only(collective, list(itertools.chain(*lines.values()))),
         ]
         findings += [
-            f"{collective}, {label}: the bus bandwidth is {bandwidth(rows[-1]['busbw'])} at "
+            f"{collective}, {label}: the {'bus' if rows[-1]['busbw'] else 'algorithm'} bandwidth is "
+            f"{bandwidth(rows[-1]['busbw'] or rows[-1]['algbw'])} at "
             f"{size(rows[-1]['bytes'])}, and the latency is {number(rows[0]['seconds'] * 1e6)} µs at "
             f"{size(rows[0]['bytes'])}."
             for label, rows in lines.items()
@@ -42,6 +44,10 @@ def study(context: Context) -> Section | None:
             Figure(caption, partial(_draw_sizes, dict(list(lines.items())[n:][:6])))
             for n in range(0, len(lines), 6)
         ]
+
+    doubts = [row for run in context.comms if not run.pairs for row in _doubts(run)]
+    findings += [f"Warning: {row['file']}: {row['explanation']}." for row in doubts]
+    tables += [Table.json_only("warnings", doubts)] if doubts else []
 
     repeats = defaultdict(list)
     for run in context.comms:
@@ -56,12 +62,30 @@ def study(context: Context) -> Section | None:
     return Section("Links", findings, tables, figures, most_figures=6) if tables else None
 
 
+def _doubts(run: CommRun) -> list[Row]:
+    found = {name: run.flags[name] for name in ("wrong_values", "incomplete") if name in run.flags}
+    if "wrong_values" in found:
+        found["wrong_values"] = f"verification failed, as {found['wrong_values']}. Its times are left out"
+    elif not run.has_layout:
+        unknown = "nodes" if run.world_size > 1 else "ranks and nodes"
+        found["unknown_layout"] = (
+            f"it does not give its number of {unknown}, so advice cannot use it. {LAYOUT_HINT}"
+        )
+    name = run.path.name if run.path else run.started
+    return [{"flag": flag, "file": name, "explanation": words} for flag, words in found.items()]
+
+
 def _size_rows(point: LinkPoint, collective: str) -> list[Row]:
-    ranks = point.first.world_size
+    ranks = point.first.world_size if point.first.world_size > 1 else None
+    nodes = point.first.nodes if point.first.has_layout else None
     return [
-        {"setting": point.label, "ranks": ranks, "nodes": point.first.nodes, "repeats": len(times)}
+        {"setting": point.label, "ranks": ranks, "nodes": nodes, "repeats": len(times)}
         | {"bytes": size_bytes, "seconds": statistics.fmean(times), "algbw": size_bytes * rate(times).value}
-        | rate(times).times(size_bytes * bus_factor(collective, ranks)).fields("busbw")
+        | (
+            rate(times).times(size_bytes * bus_factor(collective, ranks)).fields("busbw")
+            if ranks
+            else {"busbw": None}
+        )
         for size_bytes, times in point.seconds(collective).items()
     ]
 
@@ -84,11 +108,13 @@ def _links_table(collective: str, lines: Mapping[str, Sequence[Row]]) -> Table:
 
 def _draw_sizes(lines: Mapping[str, Sequence[Row]], figure: Any) -> None:
     speed, time = figure.subplots(1, 2)
-    handles = [plot_rows(speed, rows, "bytes", "busbw", 1e-9) for rows in lines.values()]
+    kind = "busbw" if all(rows[0]["busbw"] for rows in lines.values()) else "algbw"
+    handles = [plot_rows(speed, rows, "bytes", kind, 1e-9) for rows in lines.values()]
     for rows in lines.values():
         plot_rows(time, rows, "bytes", "seconds", 1e6)
     speed.set(
-        ylabel="bus bandwidth (GB/s)", ylim=(0, 1.15e-9 * max(r["busbw"] for e in lines.values() for r in e))
+        ylabel=f"{'bus' if kind == 'busbw' else 'algorithm'} bandwidth (GB/s)",
+        ylim=(0, 1.15e-9 * max(r[kind] for e in lines.values() for r in e)),
     )
     logarithmic_y(time, "time (µs)")
     for axes in (speed, time):

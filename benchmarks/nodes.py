@@ -36,7 +36,7 @@ def _peer(track: Track, nodes: int, script: str) -> dict[str, float]:
 def _ours(track: Track, sync: str) -> dict[str, float]:
     name = f"{{rate}}/{next(_launches)}.h5"
     options = f"--model paced --sync {sync} --warmup-steps {STEPS[0]} --steps {STEPS[1]} --output {name}"
-    track.shell.run(track.launcher, [sys.executable, PEERS / "mpibench_at_rates.py"], options).ok()
+    track.shell.run(track.launcher, [sys.executable, PEERS / "mpibench_at_rates.py", options]).ok()
     runs = {rate: load_runs(track.shell.folder / name.format(rate=rate))[0] for rate in RATES}
     return {rate: run.seconds() / run.measured_steps for rate, run in runs.items()}
 

@@ -21,13 +21,13 @@ from mpibench.report.output import sections_of
 from mpibench.results.collection import Collection, collect_each, launch_id
 from mpibench.results.run import Run
 
-__all__ = ["Report", "Run", "load_runs", "report"]
+__all__ = ["Report", "Run", "advise", "load_runs", "report"]
 
 Source = str | os.PathLike[str]
 
 
 class Report:
-    """Made by `report`. A notebook shows it as the page."""
+    """Made by `report` or `advise`. A notebook shows it as the page."""
 
     def __init__(self, sections: Sequence[Section], skipped: Sequence[str]) -> None:
         self._sections = sections
@@ -87,6 +87,41 @@ def report(
     collection = _collected(sources, column)
     context = Context(time, baseline=parse_baseline(baseline), cutoff=cutoff, target=target)
     return Report(sections_of(collection, context), collection.skipped)
+
+
+def advise(
+    *sources: Source | Run | Iterable[Source | Run],
+    predict_at: int | Iterable[int] = (),
+    ranks_per_node: int | None = None,
+    epochs: int | None = None,
+    epoch_size: int | None = None,
+    target: float | None = None,
+    cutoff: float = 0.6,
+    deadline: str | None = None,
+    budget: float | None = None,
+    site: Source | None = None,
+    bandwidth: str | None = None,
+    node_bandwidth: str | None = None,
+    device_speed: float | None = None,
+    column: str | Sequence[str] = (),
+) -> Report:
+    """The predictions and recommendations of `mpibench advise`. The keywords are its options."""
+    from mpibench.commands.advise import STUDIES, read_question
+
+    sizes = ",".join(map(str, predict_at)) if isinstance(predict_at, Iterable) else predict_at
+    options: dict[str, object] = {
+        "predict-at": sizes or None,
+        "ranks-per-node": ranks_per_node,
+        "epochs": epochs,
+        "site": site,
+    }
+    options |= {"epoch-size": epoch_size, "target": target, "cutoff": cutoff, "deadline": deadline}
+    options |= {"budget": budget, "bandwidth": bandwidth, "node-bandwidth": node_bandwidth}
+    options |= {"device-speed": device_speed}
+    given, question = read_question([".", *(f"--{k}={v}" for k, v in options.items() if v is not None)])
+    collection = _collected(sources, column)
+    context = Context(cutoff=given.cutoff, target=given.target, question=question)
+    return Report(sections_of(collection, context, STUDIES), collection.skipped)
 
 
 def _collected(sources: Iterable[Any], column: str | Sequence[str]) -> Collection:

@@ -1,4 +1,4 @@
-"""mpibench.train at each of LINK_RATES. {rate} in its arguments is filled in."""
+"""mpibench.train at each of LINK_RATES. Each argument is one run's options, in which {rate} is filled in."""
 
 import sys
 
@@ -7,5 +7,6 @@ from link_rates import each_rate
 from mpibench.train import main
 
 for rate in each_rate():
-    if code := main([word.replace("{rate}", rate) for word in sys.argv[1:]]):
-        sys.exit(code)
+    for options in sys.argv[1:]:
+        if code := main(options.replace("{rate}", rate).split()):
+            sys.exit(code)

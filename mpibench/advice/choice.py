@@ -11,7 +11,7 @@ from mpibench.config.question import Question
 def choose(options: Sequence[Option], question: Question, cutoff: float) -> tuple[dict[str, Option], str]:
     """The fastest, the cheapest and the recommended, with the reason for the last or for its absence."""
     fastest = min(options, key=lambda option: option.time)
-    cheapest = min(options, key=lambda option: option.time * option.devices)
+    cheapest = min(options, key=lambda option: option.time * option.charged_devices)
     chosen = {"fastest": fastest, "cheapest": cheapest}
     deadline, budget = question.deadline_seconds, question.budget_hours
     if not (deadline or budget):
@@ -21,7 +21,7 @@ def choose(options: Sequence[Option], question: Question, cutoff: float) -> tupl
         return chosen | {"recommended": best}, (
             f"the fastest job with an efficiency of at least {cutoff:.0%}"
         )
-    if not (fastest.seconds and cheapest.hours):
+    if not (fastest.seconds and cheapest.charged_hours):
         return chosen, (
             "a deadline or a budget can only be checked if the amount of work is known. Give --epoch-size "
             "and --epochs"
@@ -34,15 +34,15 @@ def choose(options: Sequence[Option], question: Question, cutoff: float) -> tupl
         option
         for option in options
         if option.seconds and option.seconds[2] <= (deadline or math.inf)
-        if option.hours and option.hours[2] <= (budget or math.inf)
+        if option.charged_hours and option.charged_hours[2] <= (budget or math.inf)
     ]
     if not fitting:
         return chosen, (
             f"nothing meets {limits}. The fastest choice, on "
             f"{count(fastest.devices, fastest.device_name)}, may take {duration(fastest.seconds[2])}. "
-            f"The cheapest may cost {number(cheapest.hours[2])} {cheapest.device_name}-hours"
+            f"The cheapest may cost {number(cheapest.charged_hours[2])} {cheapest.device_name}-hours"
         )
-    best = min(fitting, key=lambda option: option.time * (option.devices if deadline else 1))
+    best = min(fitting, key=lambda option: option.time * (option.charged_devices if deadline else 1))
     return chosen | {"recommended": best}, (
         f"the {'cheapest' if deadline else 'fastest'} job that meets {limits}, even at the slow end of "
         "its interval"

@@ -10,6 +10,8 @@ from mpibench.data.synthetic import EPOCH_SIZE
 from mpibench.report.points import Point
 from mpibench.results.run import Run
 
+_STRETCHES = 4
+
 
 @dataclass(frozen=True)
 class Overheads:
@@ -26,6 +28,19 @@ class Overheads:
 
     def seconds(self, epochs: float, ranks: int) -> float:
         return self.startup_seconds + epochs * self.evaluation_seconds / ranks
+
+
+def drift(run: Run) -> float:
+    """How the step time moves between stretches of one launch, as a relative standard deviation.
+
+    The next launch differs from this one by at least as much.
+    """
+    if run.measured_steps < 2 * _STRETCHES:
+        return 0.0
+    means = [
+        each.mean(dtype=float) for each in np.array_split(run.measured(run.steps.seconds[:1])[0], _STRETCHES)
+    ]
+    return float(np.std(means, ddof=1) / np.mean(means))
 
 
 def epoch_samples(run: Run) -> int | None:

@@ -9,6 +9,7 @@ from mpibench.advice.duration import Overheads
 from mpibench.advice.prediction import Z90, Prediction
 from mpibench.advice.series import Series
 from mpibench.advice.work import Work
+from mpibench.base.formatting import count
 from mpibench.report.memory import Size
 from mpibench.results.run import Run
 from mpibench.sweep.site import slurm_seconds
@@ -67,6 +68,9 @@ class Option:
                 beyond and series.curve.over == "threads" and not series.node_cpus
             ),
             "The table has no device column, so the script asks for no GPUs.": self.device_name == "device",
+            f"The site charges whole nodes, here {count(self.charged_devices, self.device_name)}.": (
+                self.charged_devices > self.devices
+            ),
             "The job may exceed the site's max_time.": self.seconds and self.seconds[2] > longest,
             "The back-test had a large error, so only measured sizes were considered.": not series.trusted,
         }
@@ -79,6 +83,23 @@ class Option:
     @property
     def hours(self) -> tuple[float, ...] | None:
         return self.seconds and tuple(self.devices * seconds / 3600 for seconds in self.seconds)
+
+    @property
+    def charged_devices(self) -> int:
+        """All those of its nodes, where the site profile says how many that is and gives whole nodes."""
+        target, run = self.series.target, self.series.curve.baseline.first
+        per_node = target.cores_per_node if self.device_name == "core" else target.gpus_per_node
+        whole = target.exclusive and run.scheduler.get("exclusive", True) and self.prediction.nodes
+        return max(self.devices, (per_node or 0) * (whole or 0))
+
+    @property
+    def charged_hours(self) -> tuple[float, ...] | None:
+        return self.seconds and tuple(self.charged_devices * seconds / 3600 for seconds in self.seconds)
+
+    @property
+    def node_hours(self) -> tuple[float, ...] | None:
+        nodes = self.prediction.nodes
+        return tuple(nodes * seconds / 3600 for seconds in self.seconds) if self.seconds and nodes else None
 
     @property
     def learning_rate(self) -> float | None:
@@ -151,7 +172,7 @@ def _option(series: Series, prediction: Prediction, work: Work) -> Option | None
     training, seconds = prediction.seconds_per_sample * (amount or 1), None
     if amount:
         overheads = Overheads.of(point)
-        slow, fast = replace(prediction, error=math.hypot(prediction.error, doubt)).spread
+        slow, fast = prediction.with_errors(work=doubt).spread
         total = training + overheads.seconds(epochs or 0, ranks)
         # The job runs for whole epochs, and start-up varies far more than steps do.
         most = (

@@ -2,10 +2,10 @@
 
 import statistics
 
+from mpibench.advice.exchange_model import Shape
 from mpibench.advice.law import LEAST_SIZES
 from mpibench.advice.prediction import Declined, Prediction
 from mpibench.advice.series import Series
-from mpibench.advice.step_model import Shape
 from mpibench.base.formatting import count
 from mpibench.config.question import NO_CHANGE, WhatIf
 from mpibench.config.registry import exchange_kind
@@ -17,9 +17,8 @@ def predict(series: Series, workers: int, what_if: WhatIf = NO_CHANGE) -> Predic
     as_measured = series.curve.size(point) == workers and (point.nodes == nodes or not series.asked_per_node)
     if as_measured and not what_if:
         known = None if point.first.reported and not point.first.reported.nodes else point.nodes
-        return Prediction(
-            workers, known, statistics.fmean(point.seconds_per_sample), series.noise(point), True, False
-        )
+        seconds = statistics.fmean(point.seconds_per_sample)
+        return Prediction(workers, known, seconds, {"launches": series.noise(point)}, True, False)
     nodes = point.nodes if as_measured else nodes
     return _refusal_of_size(series, workers, nodes, what_if) or series.extrapolate(workers, nodes, what_if)
 
@@ -62,9 +61,8 @@ def _refusal_of_layout(series: Series, shape: Shape, what_if: WhatIf) -> Decline
         return Declined(workers, f"its times are valid only for {count(measured, 'rank')} per node")
     if not (series.step_model.knows(shape) if series.step_model else not across or last.nodes > 1):
         where = "across nodes" if across else "between the ranks of a node"
-        full = (
-            (f", and a node is assumed to hold {series.per_node} ranks (--ranks-per-node)") if across else ""
-        )
+        full = f", and a node is assumed to hold {count(series.per_node or 1, 'rank')} (--ranks-per-node)"
+        full = full if across or series.network else ""
         plain = f"a run of {2 * (series.per_node or 1)} ranks on two nodes" if across else "a run of 2 ranks"
         if exchange_kind(last.first.sync).shards:
             return Declined(workers, f"no sharded training was measured {where}{full}", plain)
@@ -72,7 +70,8 @@ def _refusal_of_layout(series: Series, shape: Shape, what_if: WhatIf) -> Decline
             workers, f"nothing was measured {where}{full}", comm[across] if series.step_model else plain
         )
     if series.step_model and not series.step_model.knows_inside(shape):
-        return Declined(workers, "nothing was measured between the ranks of a node", comm[0])
+        full = f"a node is assumed to hold {count(shape.per_node, 'rank')} (--ranks-per-node)"
+        return Declined(workers, f"nothing was measured between the ranks of a node, and {full}", comm[0])
     if across and what_if.within_node and shape.per_node > 1 and not (series.inside and series.network):
         reason = "the link inside a node cannot be told apart from the network"
         return Declined(

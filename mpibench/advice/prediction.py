@@ -1,7 +1,8 @@
 """What a series says of one size: a time with its error, or why it gives none."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from mpibench.advice.step_model import Parts
 
@@ -14,16 +15,25 @@ class Prediction:
     workers: int
     nodes: int | None
     seconds_per_sample: float
-    error: float  # the standard deviation of its logarithm
+    errors: Mapping[str, float]  # by their cause: standard deviations of its logarithm
     measured: bool
     speculation: bool
     parts: Parts | None = None
+    # For a cause, the factors on its error towards slower and towards faster.
+    skews: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
     @property
     def spread(self) -> tuple[float, float]:
         """The factors from its speed to the ends of a 90% interval. Surprises are more often slow ones."""
-        skew = 0 if self.measured else 0.15
-        return math.exp(-Z90 * self.error * (1 + skew)), math.exp(Z90 * self.error * (1 - skew))
+        usual = (1, 1) if self.measured else (1.15, 0.85)
+        slow, fast = (
+            math.hypot(*(error * self.skews.get(cause, usual)[side] for cause, error in self.errors.items()))
+            for side in (0, 1)
+        )
+        return math.exp(-Z90 * slow), math.exp(Z90 * fast)
+
+    def with_errors(self, **errors: float) -> "Prediction":
+        return replace(self, errors={**self.errors, **errors})
 
 
 @dataclass(frozen=True)

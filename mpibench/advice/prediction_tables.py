@@ -3,11 +3,12 @@
 import statistics
 from collections.abc import Sequence
 
+from mpibench.advice.next_measurement import next_measurements
 from mpibench.advice.predicting import predict
 from mpibench.advice.prediction import Prediction
 from mpibench.advice.recommendation import Forecast
 from mpibench.advice.series import Series
-from mpibench.base.formatting import count, listed
+from mpibench.base.formatting import count, listed, number
 from mpibench.config.question import WhatIf
 from mpibench.render.content import Column, Row, Table, filled
 from mpibench.report.context import CLOCK_NAMES
@@ -102,7 +103,35 @@ def forecast_tables(forecast: Forecast, what_if: WhatIf, on_terminal: bool) -> l
         Table.json_only("predictions", [rows[each.workers] for each in forecast.asked]),
         Table.json_only("backtests", [{**identity, "method": series.method, **test}]),
         Table.json_only("declined", declined),
+        Table.json_only("next_measurements", _next_rows(forecast)),
     ]
+
+
+def _next_rows(forecast: Forecast) -> list[Row]:
+    """For the largest size that was asked for. The ends are factors on its predicted speed."""
+    return [
+        {**_identity(forecast.series), "workers": prediction.workers, "measurement": each.what}
+        | dict(zip(("low", "high"), each.spread, strict=True))
+        for prediction in sorted(forecast.asked, key=lambda each: each.workers)[-1:]
+        for each in next_measurements(forecast.series, prediction)
+    ]
+
+
+def prediction_findings(forecast: Forecast, what_if: WhatIf) -> list[str]:
+    """Of the largest size that was asked for."""
+    if not (asked := [each for each in forecast.asked if not each.measured]):
+        return []
+    series, prediction = forecast.series, max(asked, key=lambda each: each.workers)
+    row = prediction_row(series, prediction, what_if)
+    where = count(prediction.workers, series.curve.over[:-1])
+    where += f" on {count(prediction.nodes, 'node')}" if prediction.nodes else ""
+    step = f", and a step takes {number(1000 * row['step_seconds'])} ms" if row["step_seconds"] else ""
+    words = f"{series_name(series)}: on {where}, the predicted efficiency is "
+    words += f"{Column.percent('efficiency').cell(row)}{step}."
+    for best in next_measurements(series, prediction)[:1]:
+        now, then = (f"{slow - 1:+.0%} to {fast - 1:+.0%}" for slow, fast in (prediction.spread, best.spread))
+        words += f" The measurement that would narrow this most is {best.what}: from {now} to about {then}."
+    return [words]
 
 
 def _back_test(series: Series) -> Row:

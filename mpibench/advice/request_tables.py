@@ -50,7 +50,10 @@ def critical_batch_row(study: Study, found: CriticalBatch | str) -> Row:
 
 def option_row(recommendation: Recommendation, option: Option) -> Row:
     run = option.series.curve.baseline.first
-    seconds, hours = (Estimate(*each) if each else None for each in (option.seconds, option.hours))
+    amounts = {"seconds": option.seconds, "device_hours": option.hours, "node_hours": option.node_hours}
+    times: dict[str, object] = {}
+    for key, each in (amounts | {"charged_hours": option.charged_hours}).items():
+        times |= Estimate(*each).fields(key) if each else {key: None}
     return {
         **{"training": recommendation.name, "model": run.model, "work": recommendation.work.describe(run)},
         **{"status": status(option.prediction), "ranks": option.ranks, "nodes": option.prediction.nodes},
@@ -58,11 +61,7 @@ def option_row(recommendation: Recommendation, option: Option) -> Row:
         "batch_size": option.global_batch_size // option.ranks or None,
         **{"global_batch_size": option.global_batch_size or None, "learning_rate": option.learning_rate},
         **{"epochs": option.epochs if option.seconds else None, "efficiency": option.efficiency},
-        **(seconds.fields("seconds") if seconds else {"seconds": None}),
-        **(hours.fields("device_hours") if hours else {"device_hours": None}),
-        "node_hours": option.seconds
-        and option.prediction.nodes
-        and option.prediction.nodes * option.time / 3600,
+        **times,
         "sample_factor": recommendation.work.noise
         and recommendation.work.noise.factor(option.global_batch_size),
         "joules": option.joules,
@@ -83,7 +82,8 @@ def recommendation_table(recommendation: Recommendation, rows: Sequence[Row], on
         Column("learning_rate", "learning rate", "{:.4g}".format),
         Column("sample_factor", "samples needed", "{:.2f}×".format),
         Column("seconds", "wall time", duration),
-        Column("device_hours", f"{device_name(recommendation)}-hours"),
+        Column("charged_hours", f"{device_name(recommendation)}-hours"),
+        Column("node_hours", "node-hours"),
         Column("joules", "GPU energy (kWh)", lambda joules: number(joules / 3.6e6)),
         Column.gigabytes("peak_memory_bytes", "memory per rank"),
         Column.percent("efficiency"),
@@ -117,7 +117,8 @@ def recommendation_finding(recommendation: Recommendation) -> str:
     cost = ""
     if row["seconds"]:
         cost = f" The estimated wall time is {Column('seconds', '', duration).cell(row)}, including start-up."
-        cost += f" The estimated cost is {number(row['device_hours'])} {device_name(recommendation)}-hours."
+        cost += f" The estimated cost is {number(row['charged_hours'])} {device_name(recommendation)}-hours"
+        cost += f", or {number(row['node_hours'])} node-hours." if row["node_hours"] else "."
     caveats = "".join(f" {words}" for words in recommendation.chosen["recommended"].caveats)
     if noise := recommendation.work.noise:
         caveats += (

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from mpibench.advice.duration import drift
+from mpibench.advice.exchange_model import Shape
 from mpibench.advice.law import LEAST_SIZES, Law
-from mpibench.advice.link_model import LinkModel, find_link
+from mpibench.advice.link_model import Links, find_links
 from mpibench.advice.prediction import FURTHEST, Prediction
-from mpibench.advice.step_model import Parts, Shape, StepModel
+from mpibench.advice.step_model import Parts, StepModel, shape_of
 from mpibench.config.question import NO_CHANGE, Question, WhatIf
 from mpibench.report.context import Context
 from mpibench.report.curves import Curve
@@ -32,8 +34,8 @@ class Series:
     curve: Curve
     # Of all points with the curve's configuration key; empty if it has no phases.
     phases: Sequence[tuple[Point, Parts]]
-    inside: LinkModel | None
-    network: LinkModel | None
+    inside: Links
+    network: Links
     asked_per_node: int | None
     target: Target  # from the site profile
     memory: Memory | None = None
@@ -53,7 +55,7 @@ class Series:
         sizes = ", ".join(str(self.curve.size(point)) for point in self.curve.points)
         if len(self.curve.points) < LEAST_SIZES:
             return f"none, because only {sizes} {self.curve.over} were measured"
-        return f"{self._law.name}, from end-to-end times at {sizes} {self.curve.over}"
+        return f"{self.law.name}, from end-to-end times at {sizes} {self.curve.over}"
 
     @cached_property
     def per_node(self) -> int | None:
@@ -62,8 +64,6 @@ class Series:
         run = last.first
         if self.asked_per_node or last.nodes > 1:
             return self.asked_per_node or last.layout.ranks_per_node
-        if self.network and not self.inside and last.ranks == 1:  # the only way of growing that was measured
-            return math.ceil(self.network.ranks / self.network.nodes)
         if run.reported and not self.room:
             return max(_USUAL_NODE, last.ranks) if run.reported.nodes else None
         return max(last.ranks, self.room or 1)
@@ -108,7 +108,7 @@ class Series:
             return None
         smaller = [pair for pair in self.phases if pair[0].ranks < last.ranks]
         rest = replace(self, curve=replace(self.curve, points=self.curve.points[:-1]), phases=smaller)
-        if rest.step_model and not rest.step_model.knows(Shape.of(last)):
+        if rest.step_model and not rest.step_model.knows(shape_of(last)):
             rest = replace(rest, phases=())
         if not rest.step_model and len(rest.curve.points) < 2:
             return None
@@ -129,22 +129,26 @@ class Series:
     def extrapolate(
         self, workers: int, nodes: int | None, what_if: WhatIf, tested: bool = True
     ) -> Prediction:
-        curve, parts = self.curve, None
+        curve, parts, skews = self.curve, None, {}
         if self.step_model:
             batch = self.global_batch_size(workers)
             shape = Shape(workers, nodes or 1, batch / workers)
             parts = self.step_model.parts(shape, what_if)
-            seconds, error = sum(parts.values()) / batch, self.step_model.error(shape, what_if)
+            seconds, errors = sum(parts.values()) / batch, self.step_model.errors(shape, what_if)
         else:
             size = workers / curve.size(curve.baseline)
-            seconds = statistics.fmean(curve.baseline.seconds_per_sample) * self._law.cost(size) / size
-            error = self._law.error(size)
-        if tested and self.back_test_error and workers > self.largest and not self.back_test_was_blind:
+            seconds = statistics.fmean(curve.baseline.seconds_per_sample) * self.law.cost(workers) / size
+            slower, faster = self.law.errors(workers)
+            errors, skews = {"size": 1.0}, {"size": (slower, faster)}
+        surprise = 0 if self.back_test_was_blind or not tested else self.back_test_error
+        # The calibrated laws over ranks have their own term for a rough curve.
+        if surprise and workers > self.largest and (self.step_model or curve.over == "threads"):
             # A series that surprised the model once may do so again.
             reach = math.log(workers / self.largest) / math.log(self.largest / curve.size(curve.points[-2]))
-            error = math.hypot(error, 0.5 * math.log1p(self.back_test_error) * math.sqrt(min(reach, 9)))
-        error = math.hypot(error, self.noise(self.nearest(workers)))
-        return Prediction(workers, nodes, seconds, error, False, workers > FURTHEST * self.largest, parts)
+            errors["back-test"] = 0.5 * abs(math.log1p(surprise)) * math.sqrt(min(reach, 9))
+        errors["launches"] = self.noise(self.nearest(workers))
+        speculation = workers > FURTHEST * self.largest
+        return Prediction(workers, nodes, seconds, errors, False, speculation, parts, skews)
 
     def nodes_for(self, workers: int) -> int | None:
         if self.curve.over == "threads":
@@ -155,7 +159,9 @@ class Series:
         """Of the next launch, and not only of the mean of the last ones."""
         repeated = [each.seconds_per_sample for each in self.curve.points if len(each.runs) > 1]
         variances = [statistics.variance(map(math.log, each)) for each in repeated]
-        noise = max(0.005, math.sqrt(statistics.fmean(variances))) if variances else _LAUNCH_NOISE
+        # Two or three launches may agree by chance, so what one launch suggests counts as one more.
+        alone = max(_LAUNCH_NOISE / (1 + len(variances)), statistics.fmean(map(drift, point.runs)))
+        noise = math.sqrt(statistics.fmean([*variances, alone**2]))
         return noise * math.sqrt(1 + 1 / len(point.runs))
 
     @cached_property
@@ -171,12 +177,12 @@ class Series:
         return StepModel(curve, list(batches.values()), self.inside, self.network)
 
     @cached_property
-    def _law(self) -> Law:
+    def law(self) -> Law:
         curve = self.curve
-        sizes = [curve.resources(point) for point in curve.points]
-        costs = [size / curve.speedup(point).value for size, point in zip(sizes, curve.points, strict=True)]
-        across = [size for size, point in zip(sizes, curve.points, strict=True) if point.nodes > 1]
-        return Law(sizes, costs, not self.weak, self.per_node is not None, across[0] if across else None)
+        costs = [curve.resources(point) / curve.speedup(point).value for point in curve.points]
+        across = next((point.ranks for point in curve.points if point.nodes > 1), None)
+        kind = "threads" if curve.over == "threads" else curve.scaling or "weak"
+        return Law(list(map(curve.size, curve.points)), costs, kind, self.per_node is not None, across)
 
 
 def series_of(context: Context, question: Question, site: Site) -> list[Series]:
@@ -192,8 +198,8 @@ def series_of(context: Context, question: Question, site: Site) -> list[Series]:
         Series(
             curve,
             phases[curve.baseline.config] if curve.over == "ranks" else (),
-            find_link(links, curve.baseline.first, across_nodes=False),
-            find_link(links, curve.baseline.first, across_nodes=True),
+            find_links(links, curve.baseline.first, across_nodes=False),
+            find_links(links, curve.baseline.first, across_nodes=True),
             question.ranks_per_node,
             site.targets.get(curve.baseline.first.hardware_name, site.default),
             context.memory_of(curve.baseline),

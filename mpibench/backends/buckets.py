@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from mpibench.backends import Setup
 from mpibench.config.knobs import FROM_THE_LINK
 
-_LARGE_BYTES = 2**20
+LARGE_BYTES = 2**20
 _LATENCIES = 4  # that a bucket's transfer should take, so that the latency is a small part of it
 _SMALLEST, _LARGEST = 2**17, 2**25
 
@@ -29,7 +29,7 @@ def bucket_bytes(setup: Setup, allreduce: Callable[[int], object], at_once: int 
         return float(setup.world.comm.allreduce(min(spans), max))
 
     latency = seconds(4 * setup.world.size, 5)
-    bandwidth = _LARGE_BYTES / seconds(_LARGE_BYTES, 3)
+    bandwidth = LARGE_BYTES / seconds(LARGE_BYTES, 3)
     size = size_for_link(latency, bandwidth, at_once)
     return {"bucket_bytes": size, "latency_seconds": latency, "bytes_per_second": bandwidth}
 
@@ -44,11 +44,11 @@ def in_buckets(sizes: Sequence[int], bucket_bytes: float) -> list[range]:
     """Neighbours are packed until they fill one. A large gradient travels alone, and so is not copied."""
     buckets, start, held = [], 0, 0
     for n, size in enumerate(sizes):
-        if size >= min(bucket_bytes, _LARGE_BYTES) and start < n:
+        if size >= min(bucket_bytes, LARGE_BYTES) and start < n:
             buckets.append(range(start, n))
             start, held = n, 0
         held += size
-        if held >= bucket_bytes or size >= _LARGE_BYTES or n == len(sizes) - 1:
+        if held >= bucket_bytes or size >= LARGE_BYTES or n == len(sizes) - 1:
             buckets.append(range(start, n + 1))
             start, held = n + 1, 0
     return buckets

@@ -1,5 +1,6 @@
 """Predict the sizes that were not measured, and say what to request, with a script to submit."""
 
+import argparse
 import os
 import sys
 from collections.abc import Sequence
@@ -10,8 +11,10 @@ from mpibench.config.arguments import Parser, duration, positive, ratio, sizes, 
 from mpibench.config.question import Question, WhatIf, bandwidth
 from mpibench.errors import BadInput
 
+STUDIES = ("advice", "predictions", "run-length", "failures")
 
-def main(argv: Sequence[str]) -> int:
+
+def read_question(argv: Sequence[str]) -> tuple[argparse.Namespace, Question]:
     given = _parser().parse(argv)
     check_suffix("--html", given.html, ".html", ".htm")
     if given.epochs and given.target:
@@ -24,10 +27,14 @@ def main(argv: Sequence[str]) -> int:
             "--script cannot be used with a what-if, because that hardware does not exist. Leave one of "
             "them out."
         )
-    question = Question(
+    return given, Question(
         *(given.predict_at or (), given.ranks_per_node, what_if, given.epochs, given.epoch_size),
         *(given.deadline, given.budget, given.site),
     )
+
+
+def main(argv: Sequence[str]) -> int:
+    given, question = read_question(argv)
 
     from mpibench.base.forking import PROCESSES
     from mpibench.render.files import write_file
@@ -38,7 +45,7 @@ def main(argv: Sequence[str]) -> int:
     (collection,) = collect_each([given.paths], given.column, PROCESSES)
     print_skipped(collection)
     context = Context(cutoff=given.cutoff, target=given.target, question=question)
-    sections = sections_of(collection, context, only=("advice", "run-length", "failures"))
+    sections = sections_of(collection, context, STUDIES)
     show(sections, collection, context, Outputs(given.json, given.html))
     if given.script:
         scripts = sections[0].listings

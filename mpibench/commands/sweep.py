@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from mpibench.base.bundled import bundled_files
 from mpibench.base.user_files import user_path
-from mpibench.config.arguments import Parser
+from mpibench.config.arguments import Parser, duration, whole
 from mpibench.config.script import Script
 from mpibench.sweep.axis_options import add_axis_options
 from mpibench.sweep.site_options import add_site_options
@@ -27,6 +27,13 @@ def main(argv: Sequence[str]) -> int:
     arguments = parser.parse(argv[:own])
     if own < len(argv):
         arguments.script = [*(arguments.script or ()), shlex.join(Script.from_words(script).words)]
+
+    if arguments.predict:
+        from mpibench.advice.pilot_session import sweep_to_predict
+
+        return sweep_to_predict(arguments)
+    if arguments.budget:
+        parser.error("--budget is the time for --predict, so give that too")
 
     from mpibench.sweep.session import sweep
 
@@ -48,6 +55,9 @@ def _parser() -> Parser:
     parser.switch("--retry", "also retry launches that ran out of memory or time")
     parser.switch("--oversubscribe", "allow more ranks and threads than cores, with mpirun")
     parser.option("--tool", "NAME=FRAMEWORK", "run a DLBENCH tool's rows in this framework", action="append")
+    parser.heading("predicting")
+    parser.option("--predict", "N", "choose a few small launches, and predict N ranks from them", whole)
+    parser.option("--budget", "TIME", "the time for those launches together (default: 10min)", duration)
     add_site_options(parser)
     add_axis_options(parser)
     return parser

@@ -117,7 +117,7 @@ KNOBS = {
     "fusion_mib": Knob(
         lambda s: s.sync == "horovod",
         stock=128,
-        choices=(0, 4, 32, 128),
+        choices=(0, 1, 32, 128),
         most=1024,
         variables=lambda value: {"HOROVOD_FUSION_THRESHOLD": str(int(value * 2**20))},
     ),

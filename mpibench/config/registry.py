@@ -26,7 +26,7 @@ FRAMEWORKS = {  # each has a folder in backends/
 class ExchangeKind(NamedTuple):
     frameworks: tuple[str, ...] = tuple(FRAMEWORKS)
     measurable_in: tuple[str, ...] = ()  # the frameworks in which `mpibench comm` can use it
-    overlaps: Literal["nothing", "each gradient", "buckets"] = "nothing"  # with the backward pass
+    overlaps: Literal["nothing", "each gradient", "buckets", "if tuned"] = "nothing"  # the backward pass
     needs_sockets: bool = False
     can_share_gpu: bool = True  # between two ranks
     negotiates: bool = False  # which tensors are ready, in a thread of its own
@@ -42,7 +42,7 @@ EXCHANGES = {  # each has a file in backends/FRAMEWORK/exchanges/
         negotiates=True,
         packages=("horovod",),
     ),
-    "mpi": ExchangeKind(measurable_in=("torch",)),
+    "mpi": ExchangeKind(measurable_in=("torch",), overlaps="if tuned"),
     "ddp": ExchangeKind(("torch",), ("torch",), "buckets", needs_sockets=True, can_share_gpu=False),
     "fsdp": ExchangeKind(("torch",), needs_sockets=True, can_share_gpu=False, shards=True),
     "grpc": ExchangeKind(("tensorflow",), needs_sockets=True),

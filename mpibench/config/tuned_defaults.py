@@ -33,4 +33,5 @@ def tuned_defaults(situation: Situation, so_far: Knobs) -> Knobs:
         return knobs
     # Over Open MPI's stock TCP, each piece would travel in one direction at a time.
     pieces = so_far.get("duplex_tcp") if situation.network == "tcp" else situation.sync == "mpi"
-    return knobs | {"yield": 1, "cycle_ms": 5, "fusion_mib": 0, "piece_kib": 512 if pieces else 0}
+    fusion_mib = int(situation.network == "tcp")  # small gradients would each cost a round trip
+    return knobs | {"yield": 1, "cycle_ms": 5, "fusion_mib": fusion_mib, "piece_kib": 512 if pieces else 0}

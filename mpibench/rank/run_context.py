@@ -92,7 +92,7 @@ def build_context(settings: Settings, startup: Startup, world: World) -> RunCont
             model = load_model_file(settings.model)
             workload = model.workload(settings.size)
         check_name(settings.dataset, workload.task)
-        if workload.is_paced and not settings.threads:
+        if workload.only_waits:
             threads = 1  # more would have nothing to do but spin
         checkpoint = Checkpoint(settings, model, world) if settings.checkpoint else None
         earlier = checkpoint.history if checkpoint else None

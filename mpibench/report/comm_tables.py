@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from mpibench.base.formatting import bandwidth, count, listed, number, size
+from mpibench.base.formatting import bandwidth, listed, number, size
 from mpibench.render.content import Column, Row, Section, Table
+from mpibench.report.link_points import layout_of
 from mpibench.results.comm import SLOW, CommRun, Pairs, Sizes, bandwidths
 
 _PAIRS_SHOWN = 64
@@ -24,7 +25,7 @@ def comm_section(run: CommRun) -> Section:
 
 def setting_of(run: CommRun) -> str:
     link = run.settings.get("link") or run.topology.get("link")
-    parts = [f"{run.world_size} ranks on {count(run.nodes, 'node')}", link, f"{run.device} buffers"]
+    parts = [layout_of(run), link, f"{run.device} buffers"]
     return listed(*parts, f"{run.sync} ({run.exchange.get('transport')})")
 
 

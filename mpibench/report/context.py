@@ -12,6 +12,7 @@ from mpibench.report.points import Point, points_of
 from mpibench.results.comm import CommRun
 from mpibench.results.failure import Failure
 from mpibench.results.run import Clock, Run
+from mpibench.results.stored_prediction import StoredPrediction
 
 CLOCK_NAMES = {"steady": "steady-state time", "process": "whole-process time", "reported": "time as reported"}
 
@@ -28,6 +29,7 @@ class Context:
     cutoff: float = 0.6  # the lowest useful efficiency
     target: float | None = None  # a quality; by default one that most runs reach
     question: Question | None = None  # set under `mpibench advise`
+    predictions: Sequence[StoredPrediction] = ()
     _points: dict[Clock, list[Point]] = field(default_factory=dict, init=False)
     _curves: dict[Clock, list[Curve]] = field(default_factory=dict, init=False)
 

@@ -31,7 +31,13 @@ class LinkPoint:
 
 
 def link_name(run: CommRun) -> str:
-    return str(run.settings.get("link") or run.topology.get("link") or "unknown link")
+    link = run.settings.get("link") or run.topology.get("link")
+    return str(link or run.settings.get("program") or "unknown link")
+
+
+def layout_of(run: CommRun) -> str:
+    ranks = f"{run.world_size} ranks" if run.world_size > 1 else "an unknown number of ranks"
+    return f"{ranks} on {count(run.nodes, 'node')}" if run.has_layout else ranks
 
 
 def link_points(comms: Sequence[CommRun]) -> list[LinkPoint]:
@@ -46,11 +52,13 @@ def link_points(comms: Sequence[CommRun]) -> list[LinkPoint]:
             config |= {name: run.exchange.get(name) for name in ("interface", "staged_through_host")}
             config |= {"tuning": run.settings.get("tuning"), "mpi": run.software.get("mpi")}
             config |= variables_of_run(run)
+            # Files that do not say where they ran are no repeats of each other.
+            config["file"] = run.path.name if run.path and not run.has_layout else None
             known = frozenset((name, str(value)) for name, value in config.items() if value)
             alike[run.nodes, run.world_size, link_name(run), known].append(run)
     apart = Differences(key[-1] for key in alike)
     ordered = sorted(alike.items(), key=lambda item: (item[0][:3], sorted(item[0][3])))
     return [
-        LinkPoint(listed(link, f"{ranks} ranks on {count(nodes, 'node')}", *apart.of(config)), tuple(runs))
-        for (nodes, ranks, link, config), runs in ordered
+        LinkPoint(listed(link, layout_of(runs[0]), *apart.of(config)), tuple(runs))
+        for (_, _, link, config), runs in ordered
     ]

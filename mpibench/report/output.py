@@ -30,7 +30,9 @@ class Outputs:
 def sections_of(collection: Collection, context: Context, only: Sequence[str] = ()) -> list[Section]:
     """Runs the studies in analysis/. Each has `ORDER` and `study(context)`, which may return None."""
     runs, failures, comms = unify_equivalent(collection.runs), collection.failures, collection.comms
-    context = dataclasses.replace(context, runs=runs, failures=failures, comms=comms)
+    context = dataclasses.replace(
+        context, runs=runs, failures=failures, comms=comms, predictions=collection.predictions
+    )
     files = [path for name, path in bundled_files("analysis").items() if name in only or not only]
     modules = sorted(map(load_module, files), key=lambda module: module.ORDER)
     return [section for module in modules if (section := module.study(context))]

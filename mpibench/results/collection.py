@@ -3,22 +3,25 @@
 import hashlib
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from mpibench.base.forking import call_all
 from mpibench.errors import BadInput, unknown
+from mpibench.results import link_logs
 from mpibench.results.comm import CommRun
 from mpibench.results.destination import SUFFIXES
 from mpibench.results.failure import Failure, read_failure
 from mpibench.results.hdf5 import read_result
 from mpibench.results.run import Run
+from mpibench.results.stored_prediction import StoredPrediction, read_prediction
 from mpibench.results.tables.reading import TABLE_SUFFIXES, NoLaunches, read_timing_table
 from mpibench.results.tables.roles import Choices, parse_choices, same_header
 
 _SMALL_BYTES = 2**24
+_RECORDS = Failure.SUFFIX, StoredPrediction.SUFFIX
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,25 @@ class Collection:
     failures: Sequence[Failure] = ()  # a sweep's launches that left no result
     skipped: Sequence[str] = ()  # why files in a folder could not be read
     comms: Sequence[CommRun] = ()
+    predictions: Sequence[StoredPrediction] = ()
 
     @classmethod
     def of(
-        cls, results: Sequence[Run | CommRun], failures: Sequence[Failure], skipped: Sequence[str] = ()
+        cls,
+        results: Sequence[Run | CommRun],
+        failures: Sequence[Failure],
+        skipped: Sequence[str] = (),
+        prediction_files: Iterable[Path] = (),
     ) -> "Collection":
+        predictions, unread = [], []
+        for file in prediction_files:
+            try:
+                predictions.append(read_prediction(file))
+            except BadInput as error:
+                unread.append(str(error))
         runs = [each for each in results if isinstance(each, Run)]
-        return cls(runs, failures, skipped, [each for each in results if isinstance(each, CommRun)])
+        comms = [each for each in results if isinstance(each, CommRun)]
+        return cls(runs, failures, [*skipped, *unread], comms, predictions)
 
 
 def collect(paths: Sequence[Path], processes: int = 1, choices: Choices = ()) -> Collection:
@@ -41,7 +56,8 @@ def collect(paths: Sequence[Path], processes: int = 1, choices: Choices = ()) ->
     skipped: list[str] = []
     files = list(dict.fromkeys(file for path in paths for file in _files_at(path, skipped)))
     records = [file for file in files if file.name.endswith(Failure.SUFFIX)]
-    files = [file for file in files if not file.name.endswith(Failure.SUFFIX)]
+    predictions = [file for file in files if file.name.endswith(StoredPrediction.SUFFIX)]
+    files = [file for file in files if not file.name.endswith(_RECORDS)]
     # A large result stays mapped in this process, where sending it from another would copy it.
     small = [file for file in files if file.stat().st_size < _SMALL_BYTES]
     readings = call_all([partial(_read, file, choices) for file in small], min(processes, len(small) // 20))
@@ -65,7 +81,7 @@ def collect(paths: Sequence[Path], processes: int = 1, choices: Choices = ()) ->
     if not results and not any(failures.values()):
         where = ", ".join(map(str, paths))
         raise BadInput("\n".join([f"no results in {where}. `python -m mpibench.train` makes one.", *skipped]))
-    return Collection.of(list(results.values()), list(filter(None, failures.values())), skipped)
+    return Collection.of(list(results.values()), list(filter(None, failures.values())), skipped, predictions)
 
 
 def collect_each(
@@ -98,6 +114,8 @@ def launch_id(result: Run | CommRun) -> str:
 
 def _read(file: Path, choices: Choices) -> Sequence[Run | CommRun] | BadInput:
     try:
+        if file.suffix.lower() not in SUFFIXES and link_logs.is_link_log(file):
+            return link_logs.read_link_log(file)
         return (
             read_timing_table(file, choices) if file.suffix.lower() in TABLE_SUFFIXES else [read_result(file)]
         )
@@ -128,9 +146,9 @@ def _files_below(top: Path, skipped: list[str]) -> Iterator[Path]:
             if os.path.islink(path) and not path.resolve().is_relative_to(top.resolve()):  # noqa: PTH114
                 skipped.append(f"{path} is a link to another folder. Name it to read it.")
         for path in (Path(folder, name) for name in names if not name.startswith(".")):
-            if path.suffix.lower() in (*SUFFIXES, ".csv", ".tsv", ".md") or path.name.endswith(
-                Failure.SUFFIX
-            ):
+            if path.suffix.lower() in link_logs.SUFFIXES:
+                yield from [path] if os.path.isfile(path) and link_logs.is_link_log(path) else []  # noqa: PTH113
+            elif path.suffix.lower() in (*SUFFIXES, ".csv", ".tsv", ".md") or path.name.endswith(_RECORDS):
                 try:
                     if stat.S_ISREG(path.stat().st_mode):
                         yield path

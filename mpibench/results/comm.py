@@ -100,6 +100,16 @@ class CommRun:
         return len(set(self.ranks.host))
 
     @property
+    def is_imported(self) -> bool:
+        """From the output of another program."""
+        return "program" in self.settings
+
+    @property
+    def has_layout(self) -> bool:
+        """Such output may not say on how many nodes it ran. If it gives no ranks either, there is one."""
+        return bool(self.ranks.host[0])
+
+    @property
     def hardware_name(self) -> str:
         return str(self.settings.get("hardware") or " + ".join(sorted(set(self.ranks.processor))))
 

@@ -32,6 +32,7 @@ _NUMBERS: tuple[str, ...] = (
     "bits_per_second",
     "memory_bytes",
 )
+_NUMBERS += ("bucket_bytes", "latency_seconds", "bytes_per_second")
 _NUMBERS += ("peak_flops", "device_memory_bytes", "memory_limit_bytes", "tokens_per_sample", "momentum")
 # The attributes that analysis computes with. Any other must be a number, a text or a list of them.
 _ATTRIBUTES: dict[str, Any] = {

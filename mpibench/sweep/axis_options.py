@@ -22,6 +22,7 @@ _HELP = {
     "link": ("CLASS,...", "PIX, SOC, NV, ..., same-socket, cross-socket, cross-node, or all"),
     "link_sets": ("N", "the most sets of GPUs for each link (default: 4)"),
     "comm": ("sizes|pairs", "run `mpibench comm` instead of training"),
+    "max_bytes": ("N", "the largest message of --comm"),
     "command": ("LINE", "time this shell line instead of training"),
     "script": ("LINE", "record your own script with its arguments; or give them after --"),
     "env": ("NAME=VALUE", "an environment variable for the ranks"),
@@ -41,7 +42,7 @@ def add_axis_options(parser: argparse.ArgumentParser, lists: bool = True) -> Non
         metavar, text = _HELP.get(key, (None, argparse.SUPPRESS))
         if not lists:
             metavar = metavar and metavar.removesuffix(",...")
-            text = argparse.SUPPRESS if key in ("comm", "command", "script") else text
+            text = argparse.SUPPRESS if key in ("comm", "max_bytes", "command", "script") else text
         switch: dict[str, Any] = {"nargs": "?", "const": "true"} if key in _SWITCHES else {}
         group.add_argument(option_name(key), action="append", metavar=metavar, help=text, **switch)
 

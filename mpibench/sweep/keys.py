@@ -11,6 +11,7 @@ import msgspec.inspect
 
 from mpibench.base.redaction import conceal, conceal_words
 from mpibench.base.user_files import check_keys, converted
+from mpibench.config.comm import MOST_BYTES
 from mpibench.config.links import parse_link
 from mpibench.config.options import kind_of
 from mpibench.config.settings import Count, PerNode, RankCount, Settings
@@ -25,6 +26,7 @@ LAUNCH_KEYS: dict[str, Any] = {
     "target": str,
     "link_sets": Count,
     "comm": Literal["sizes", "pairs"],
+    "max_bytes": Annotated[int, msgspec.Meta(ge=8, le=MOST_BYTES)],
     "command": Annotated[str, msgspec.Meta(min_length=1)]
     | Annotated[tuple[str, ...], msgspec.Meta(min_length=1)],
     "script": Annotated[str, msgspec.Meta(min_length=1)]

@@ -71,6 +71,7 @@ class Launch:
         module = ["mpibench.other_program" if point.command else "mpibench.train"]
         if comm := point.values.get("comm"):
             module = ["mpibench", "comm", *(["--pairwise=auto"] if comm == "pairs" else [])]
+            module += [f"--max-bytes={most}"] if (most := point.values.get("max_bytes")) else []
         options, script = option_words(point.options), list[str]()
         if "script" in point.values:
             module, (options, script) = ["mpibench.record"], record_words(point)
@@ -140,6 +141,7 @@ def _stem(point: Point, launcher: Launcher, folder: Path) -> str:
         # A home folder is shared between machines.
         "host": point.machine.is_this_one and socket.gethostname(),
         "allocated_in": None if launcher.submits or not scheduler else scheduler.queue(),
+        **({"max_bytes": most} if "comm" in point.values and (most := point.values.get("max_bytes")) else {}),
         **({"host_limits": point.host_limits} if point.host_limits else {}),
     }
     name = f"{re.sub(r'[^A-Za-z0-9_-]+', '_', Path(point.model).stem)[:40]}-n{point.ranks}"

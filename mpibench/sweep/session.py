@@ -19,6 +19,7 @@ from mpibench.results.destination import check_folder
 from mpibench.results.failure import Failure, read_failure
 from mpibench.results.hdf5 import read_result
 from mpibench.results.run import Clock
+from mpibench.results.stored_prediction import StoredPrediction
 from mpibench.sweep.axis_options import axes_from_options
 from mpibench.sweep.dlbench import read_dlbench
 from mpibench.sweep.dry_run import show_plan
@@ -37,7 +38,7 @@ _QUICK_DATA = "quick-data"
 
 def sweep(arguments: argparse.Namespace) -> int:
     site = site_from_options(arguments)
-    experiment = _experiment(arguments)
+    experiment = experiment_of(arguments)
     launches, notes = _plan(arguments, experiment, site)
     for note in [*notes, *missing_here([launch.point for launch in launches])]:
         print(note, file=sys.stderr)
@@ -85,7 +86,7 @@ def _plan(
     return plan_launches(points, repeats, folder, launcher), notes
 
 
-def _experiment(arguments: argparse.Namespace) -> Experiment:
+def experiment_of(arguments: argparse.Namespace) -> Experiment:
     path = arguments.file and locate_toml("experiment", "launch/experiments", arguments.file)
     if path and path.suffix.lower() == ".config":
         tools = {
@@ -105,7 +106,12 @@ def _report(launches: Sequence[Launch], folder: Path, clock: Clock, as_json: boo
     failures = [failure for launch in launches if (failure := read_failure(launch.file(Failure.SUFFIX)))]
     if not as_json:
         print()
-    show_report(Collection.of(results, failures), Context(clock), Outputs(as_json, folder / "report.html"))
+    predictions = sorted(folder.glob(f"*{StoredPrediction.SUFFIX}"))
+    show_report(
+        Collection.of(results, failures, (), predictions),
+        Context(clock),
+        Outputs(as_json, folder / "report.html"),
+    )
     # That a training does not fit is a finding, unless nothing does.
     too_large = sum(failure.does_not_fit for failure in failures) if results else 0
     if missing := len(launches) - len(results) - too_large:

@@ -106,8 +106,16 @@ class Workload:
 
     @property
     def is_paced(self) -> bool:
+        return any(self._are_paced())
+
+    @property
+    def only_waits(self) -> bool:
+        return self.is_paced and all(self._are_paced())
+
+    def _are_paced(self) -> list[bool]:
+        """For each layer that has weights."""
         trees = [network for network in self.networks() if isinstance(network, Node)]
-        return any(isinstance(node.layer, Paced) for tree in trees for node in tree.walk())
+        return [isinstance(node.layer, Paced) for tree in trees for node in tree.walk() if node.weights]
 
     def parameters(self) -> int | None:
         """Unknown for a native network, which is not built here."""

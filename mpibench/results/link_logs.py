@@ -1,0 +1,194 @@
+"""Reads the output of nccl-tests and of OSU's micro-benchmarks as measurements of a link."""
+
+import math
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpibench.base.user_files import read_text
+from mpibench.config.arguments import MOST_RANKS
+from mpibench.errors import BadInput
+from mpibench.results.comm import CommRun, Sizes, bus_factor
+from mpibench.results.run import Ranks
+
+SUFFIXES = (".txt", ".log", ".out")  # that are looked at in a folder
+LIMIT_BYTES, _LOOKED_AT_BYTES, _MOST_TESTS = 2**26, 2**22, 1000
+LAYOUT_HINT = "Add a line such as `# ranks=64 nodes=8` at its top"
+
+_SIGNATURE = re.compile(rb"# OSU |#[ \t]+(?:size|bytes)[ \t][^\n]{0,200}algbw[ \t]+busbw|# nThread \d")
+_LAUNCHERS_LABEL = re.compile(r"\s*+(?:\d++: |\[[\d,]++\]\s?<stdout>:)?\s*+")
+_RANK = re.compile(r"#\s+Rank\s+(\d{1,7})\s.{0,60}? on\s+(\S+)\s+device\s+\d+\s+\[\S+\]\s*(.*)")
+_LAYOUT = re.compile(r"#\s*ranks\s*[=:]\s*(\d{1,9})[\s,;]+nodes\s*[=:]\s*(\d{1,9})\s*", re.IGNORECASE)
+_COLLECTIVES = {"allreduce": "allreduce", "allgather": "allgather", "reducescatter": "reduce_scatter"}
+_COLLECTIVES |= {"broadcast": "broadcast"}
+
+
+@dataclass
+class _Test:
+    """One table, with what was printed before and after it."""
+
+    program: str = "nccl-tests"
+    name: str = ""
+    on_gpus: bool = True
+    layout: tuple[int, int] | None = None  # ranks and nodes, from the user's own line
+    devices: dict[int, tuple[str, str]] = field(default_factory=dict)  # each rank's host and GPU
+    header: list[str] = field(default_factory=list)
+    rows: list[list[str]] = field(default_factory=list)
+    damaged: int = 0
+    verdict: str = ""
+
+
+def is_link_log(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return bool(_SIGNATURE.search(file.read(_LOOKED_AT_BYTES).replace(b"\0", b"")))
+    except OSError:
+        return False
+
+
+def read_link_log(path: Path) -> list[CommRun]:
+    tests = _tests(read_text(path, LIMIT_BYTES).split("\n"))
+    if len(tests) > _MOST_TESTS:
+        raise BadInput(f"{path} has more tests than the limit of {_MOST_TESTS:,}.")
+    found, refusals = [], []
+    for number, test in enumerate(tests):
+        try:
+            found.append(_result(test, path, number))
+        except BadInput as error:  # a script often runs all the programs into one file
+            refusals.append(error)
+    if not found:
+        raise refusals[0] if refusals else BadInput(f"{path} has no measured times. Did the test fail?")
+    return found
+
+
+def _tests(lines: Sequence[str]) -> list[_Test]:
+    tests = [test := _Test()]
+    for whole in lines:
+        line = _LAUNCHERS_LABEL.sub("", whole[:1000], count=1).rstrip()
+        words = line.lstrip("#").split()
+        is_header = line[:1] == "#" and (words[:1] == ["Size"] or {"algbw", "busbw"} <= set(words))
+        begins = re.match(r"# (OSU |nThread |nccl-tests |Collective test starting)", line)
+        if (layout := _LAYOUT.fullmatch(line)) or begins or is_header:
+            tests += [test := _Test(layout=test.layout)] if test.rows else []
+        if layout:
+            test.layout = int(layout[1]), int(layout[2])
+        elif title := re.match(r"# OSU (MPI|NCCL)(-\S+)? (.*?) Test", line):
+            test.program, test.name = f"OSU {title[1]}", title[3].removesuffix(" Latency")
+            test.on_gpus = bool(title[2]) or title[1] == "NCCL"
+        elif line.startswith("# Collective test starting:"):
+            test.name = words[-1].removesuffix("_mpi").removesuffix("_perf")
+        elif device := _RANK.match(line):
+            test.devices[int(device[1])] = device[2], device[3]
+        elif is_header:
+            test.header = re.split(r"\s{2,}", line[1:].strip()) if words[0] == "Size" else words
+        elif verdict := re.search(r"Out of bounds values\s*:\s*(\d+)", line):
+            test.verdict = "failed" if verdict[1].strip("0") else "passed"
+        elif test.header and len(words) > 1 and line[0] != "#" and re.fullmatch(r"\d{1,15}", words[0]):
+            if len(words) >= len(test.header) - (
+                "redop" in test.header and test.name not in ("", "all_reduce")
+            ):
+                test.rows.append(words)
+            else:
+                test.damaged += 1
+    return [each for each in tests if each.rows]
+
+
+def _result(test: _Test, path: Path, number: int) -> CommRun:
+    osu = test.program != "nccl-tests"
+    collective = _COLLECTIVES.get(re.sub("[-_]", "", test.name.lower() or "allreduce"))
+    if not collective or (osu and collective != "allreduce"):
+        raise BadInput(
+            f"{path} is from the test {test.name[:40]}, which cannot be used. Give an allreduce test."
+        )
+    times: dict[int, list[float]] = defaultdict(list)
+    wrong, factors, damaged = set(), [], test.damaged
+    for words in test.rows:
+        try:
+            seconds, busbw, failed = _osu_row(words) if osu else _nccl_row(test, words, path)
+        except (ValueError, IndexError):
+            damaged += 1
+            continue
+        if (size := int(words[0])) and 0 < seconds < 1e6:
+            times[size].append(seconds)
+            wrong |= {size} if failed else set()
+            factors += [(busbw * seconds / size, 0.005e9 * seconds / size)] if busbw else []
+    if not times:
+        raise BadInput(f"{path} has no measured times. Did the test fail?")
+    ranks, hosts = _layout(test, path, collective, min(factors, key=lambda each: each[1], default=None))
+    sizes = np.array(sorted(times))
+    medians = np.array([statistics.median(times[size]) for size in sizes])
+    flags = {}
+    if wrong or test.verdict == "failed":
+        flags["wrong_values"] = f"{collective} gave wrong values" + (
+            f" at {min(wrong):,} bytes" if wrong else ""
+        )
+    if damaged or not (osu or test.verdict):
+        flags["incomplete"] = "some of its lines are damaged" if damaged else "it ends before the test did"
+    unknown: Any = {}
+    processor = next((gpu for _, gpu in test.devices.values()), "")
+    return CommRun(
+        status="complete",
+        sync="mpi" if test.program == "OSU MPI" else "nccl",
+        device="gpu" if test.on_gpus else "cpu",
+        world_size=ranks,
+        started="",
+        command=f"{test.program}, test {number + 1}",
+        ranks=Ranks.from_columns(ranks, {"host": hosts, "processor": processor}),
+        collectives={
+            collective: Sizes(sizes, medians, medians[:, None], 0 * sizes, ~np.isin(sizes, [*wrong]))
+        },
+        pairs=None,
+        settings={"program": test.program},
+        exchange={"transport": test.program},
+        **dict.fromkeys(("tuning", "software", "hardware", "scheduler", "environment", "topology"), unknown),
+        flags=flags,
+        path=path,
+    )
+
+
+def _osu_row(words: Sequence[str]) -> tuple[float, float, bool]:
+    """The mean over the ranks, which is the only time that it always prints."""
+    return float(words[1]) / 1e6, 0, "Fail" in words
+
+
+def _nccl_row(test: _Test, words: Sequence[str], path: Path) -> tuple[float, float, bool]:
+    """The seconds and the bus bandwidth in place, and whether either variant had wrong values."""
+    missing = max(0, len(test.header) - len(words))  # some versions print no operation for a gather
+    places = [n - missing for n, name in enumerate(test.header) if name == "algbw"]
+    labels = dict(zip(test.header, words, strict=False))
+    if not test.name and (
+        labels.get("root", "-1") != "-1" or labels.get("redop", labels.get("op")) in (None, "none")
+    ):
+        raise BadInput(f"{path} is not from all_reduce_perf. Give that program's output.")
+    counts = [words[place + 2] for place in places] if "#wrong" in test.header else []
+    unit = 1e-3 if test.header[0] == "bytes" else 1e-6  # the versions for NCCL 2.2 and before
+    seconds, busbw = float(words[places[-1] - 1]) * unit, float(words[places[-1] + 1]) * 1e9
+    return seconds, busbw, any(each != "N/A" and float(each) > 0 for each in counts)
+
+
+def _layout(
+    test: _Test, path: Path, collective: str, factor: tuple[float, float] | None
+) -> tuple[int, list[str]]:
+    """The ranks and their hosts. `factor` is bus over algorithm bandwidth, with its rounding error."""
+    ranks, nodes = test.layout or (max(test.devices, default=-1) + 1, 0)
+    if not ranks and factor and collective == "allreduce" and 1 <= factor[0] + factor[1] < 2:
+        fewest, most = (2 / (2 - factor[0] * (1 + sign * 1e-4) - sign * factor[1]) for sign in (-1, 1))
+        ranks = math.floor(most) if math.floor(most) == math.ceil(fewest) else 0
+    if not (ranks or test.layout):
+        return 1, [""]
+    if not 2 <= ranks <= MOST_RANKS or nodes > ranks or (test.layout and not nodes):
+        raise BadInput(f"{path} must be from 2 to {MOST_RANKS:,} ranks, with at least one on each node.")
+    if factor and abs(factor[0] - bus_factor(collective, ranks)) > factor[1] + 0.02:
+        raise BadInput(
+            f"{path}: its bus bandwidth is not that of {collective} on {ranks} ranks. It may be from another "
+            "program than all_reduce_perf, or lack some lines."
+        )
+    if nodes or len(test.devices) < ranks:
+        return ranks, [f"node {rank * nodes // ranks + 1}" if nodes else "" for rank in range(ranks)]
+    return ranks, [test.devices[rank][0] for rank in range(ranks)]
