@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mpibench.base.formatting import count, metric_value
-from mpibench.render.content import Column, Figure, Row, Section, Table, filled
+from mpibench.render.content import Answer, Column, Figure, Row, Section, Table, filled
 from mpibench.render.plots import COLOURS, GUIDE, doubling_axis, legend_below, logarithmic_y, plot_rows
 from mpibench.report.config_key import config_key_of
 from mpibench.report.context import CLOCK_NAMES, Context
@@ -17,11 +17,12 @@ from mpibench.report.learning import BatchRuns, Line, Study, diverged, learning_
 from mpibench.results.run import Clock
 
 ORDER = 20
+_CLOSE = 0.01  # relative to the best quality
 _Lines = Sequence[tuple[Line, Sequence[Row]]]
 
 
 def study(context: Context) -> Section | None:
-    findings, tables, figures = [], [], []
+    findings, tables, figures, answers = [], [], [], []
     for each in learning_studies(context.runs, context.target):
         lines = [
             (line, [_row(each, line, batch, context.clock) for batch in line.batches]) for line in each.lines
@@ -36,13 +37,43 @@ def study(context: Context) -> Section | None:
                     "that never reached the target."
                 )
                 figures.append(Figure(caption, partial(_draw_batches, each, lines[start:][:6])))
+        answers += _answers(each, [row for _, rows in lines for row in rows], figures)
         if len(each.example.epochs.metric) > 1:
             caption = f"{each.name}: learning curves, as means over the seeds that did not diverge."
             figures += [
                 Figure(caption, partial(_draw_curves, each, each.lines[n:][:3]))
                 for n in range(0, len(lines), 3)
             ]
-    return Section("Accuracy against batch size", findings, tables, figures) if tables else None
+    return (
+        Section("Accuracy against batch size", findings, tables, figures, answers=answers[:1])
+        if tables
+        else None
+    )
+
+
+def _answers(each: Study, rows: Sequence[Row], figures: Sequence[Figure]) -> list[Answer]:
+    """The largest batch allows the most ranks, so it is the choice as long as it learns."""
+    sound = [row for row in rows if row["quality"] is not None and not row["diverged"]]
+    if len(sound) < 2:
+        return []
+    metric = each.example.metric
+
+    def named(row: Row) -> str:
+        return metric_value(metric, row["quality"])
+
+    best = max(sound, key=lambda row: each.better(row["quality"], 0))
+    close = [
+        row for row in sound if each.better(best["quality"], row["quality"]) <= _CLOSE * abs(best["quality"])
+    ]
+    chosen = max(close, key=lambda row: (row["global_batch_size"], each.better(row["quality"], 0)))
+    words = f"{each.name}: global batch size {chosen['global_batch_size']} with {chosen['line']}. "
+    words += f"Its {metric} after {each.budget} is {named(chosen)}"
+    if chosen is best:
+        words += ", the best of all."
+    else:
+        words += f". It is the largest within {_CLOSE:.0%} of the best, which is {named(best)} "
+        words += f"at {best['global_batch_size']} with {best['line']}."
+    return [Answer(6, "Which batch size and optimizer?", words, next(iter(figures), None))]
 
 
 def _row(each: Study, line: Line, batch: BatchRuns, clock: Clock) -> Row:

@@ -7,12 +7,13 @@ from functools import partial
 
 from mpibench.advice import plots, prediction_tables, request_tables
 from mpibench.advice.critical_batch import CriticalBatch
+from mpibench.advice.proposal import proposal
 from mpibench.advice.recommendation import Advice, Forecast, Recommendation, advise
 from mpibench.advice.script import batch_script
 from mpibench.base.formatting import count, number
 from mpibench.config.question import Question
 from mpibench.config.registry import ANY_GPU
-from mpibench.render.content import Figure, Row, Section, Table
+from mpibench.render.content import Answer, Figure, Row, Section, Table
 from mpibench.report.context import Context
 from mpibench.report.job_series import job_series
 from mpibench.results.run import Run
@@ -68,8 +69,28 @@ def study(context: Context) -> Section | None:
     )
     findings = findings or ["There is no advice, because the results contain no valid training run."]
     figures = _figures(advice, recommendations, question)
+    main = context.main_curve and context.main_curve.baseline.without("threads")
+    first = sorted(
+        recommendations, key=lambda each: each.forecasts[0].series.curve.baseline.without("threads") != main
+    )
+    answers = [
+        Answer(30, "What should I request?", request_tables.short_recommendation(each)) for each in first[:1]
+    ]
+    for forecast in advice.forecasts[:1] if question.predict_at else ():
+        sentences = prediction_tables.prediction_findings(forecast, question.what_if)
+        answers += [
+            Answer(10, "How well will it scale?", each, next(iter(figures[1:] or figures), None))
+            for each in sentences
+        ]
     return Section(
-        "Advice", findings, found, figures, most_figures=3, listings=listings[: None if asked else 4]
+        "Advice",
+        findings,
+        found,
+        figures,
+        most_figures=3,
+        listings=listings[: None if asked else 4],
+        answers=answers,
+        document=lambda: None if question.what_if else proposal(advice),
     )
 
 

@@ -50,7 +50,8 @@ def study(context: Context) -> Section:
     for row in warnings:
         by_flag[row["flag"]].append(row["explanation"])
     findings += [
-        f"Warning in {count(len(each), 'launch')}. For example: {each[0]}." for each in by_flag.values()
+        f"Warning in {count(len(each), 'launch')}{'. For example' * (len(set(each)) > 1)}: {each[0]}."
+        for each in by_flag.values()
     ]
     timed = [run for run in runs if run.valid and run.measured_steps]
     if (disturbed := sum(bool(shared_cores(run)) for run in timed)) > len(timed) / 2:
@@ -58,7 +59,7 @@ def study(context: Context) -> Section:
             f"Other processes used the ranks' CPUs in {disturbed} of {count(len(timed), 'launch')}, so "
             "the causes and the advice in this report may be wrong. Measure again on quiet nodes."
         )
-    return Section("Failed and flagged launches", [*findings, *table_findings(assumed)], tables)
+    return Section("Failed and flagged launches", [*findings, *table_findings(assumed)], tables, warns=True)
 
 
 def _identity(run: Run) -> Row:

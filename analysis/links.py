@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import shlex
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,12 +12,14 @@ from typing import Any
 import numpy as np
 
 from mpibench.base.formatting import bandwidth, count, number, size
-from mpibench.render.content import Column, Figure, Row, Section, Table
+from mpibench.render.content import Answer, Column, Figure, NextStep, Row, Section, Table
 from mpibench.render.plots import doubling_axis, legend_below, logarithmic_y, plot_rows
 from mpibench.report.comm_tables import MICROSECONDS, comm_section, setting_of
 from mpibench.report.context import Context
 from mpibench.report.link_points import LinkPoint, link_points
+from mpibench.report.next_commands import at_its_size
 from mpibench.report.statistics import rate
+from mpibench.results.acceptance import Judgement, judge
 from mpibench.results.comm import CommRun, bus_factor
 from mpibench.results.link_logs import LAYOUT_HINT
 
@@ -53,13 +56,59 @@ def study(context: Context) -> Section | None:
     for run in context.comms:
         if run.pairs:
             repeats[setting_of(run), tuple(map(run.end_name, range(run.world_size)))].append(run)
-    for (setting, _), launches in repeats.items():
+    # The map with something to see comes last, where the first screen takes it from.
+    ordered = sorted(
+        repeats.items(), key=lambda item: (any(judge(run).problems for run in item[1]), item[1][0].nodes)
+    )
+    for (setting, _), launches in ordered:
         sections = [comm_section(run) for run in launches]
         findings += dict.fromkeys(finding for section in sections for finding in section.findings)
         tables += sections[-1].tables
         caption = f"Bandwidth of each pair, as the mean of {count(len(launches), 'launch')}: {setting}."
         figures.append(Figure(caption, partial(_draw_pairs, launches)))
-    return Section("Links", findings, tables, figures, most_figures=6) if tables else None
+    if not tables:
+        return None
+    judged = [(run, judge(run)) for run in context.comms if "wrong_values" not in run.flags or run.pairs]
+    for run, judgement in judged:
+        if not run.pairs and judgement.expectations:
+            findings += [f"{setting_of(run)}: {words}" for words in (*judgement.problems, *judgement.remarks)]
+            tables.append(Table.json_only("expectations", judgement.expectations))
+    next_steps = [_next_step(run, judgement) for run, judgement in judged if judgement.problems]
+    answers = _answers(judged, figures, findings, bool(context.runs))
+    return Section("Links", findings, tables, figures, most_figures=6, answers=answers, next_steps=next_steps)
+
+
+def _answers(
+    judged: Sequence[tuple[CommRun, Judgement]],
+    figures: Sequence[Figure],
+    findings: Sequence[str],
+    has_runs: bool,
+) -> list[Answer]:
+    question, figure = "Are the links sound?", figures[-1] if figures else None
+    if bad := [judgement for _, judgement in judged if judgement.problems]:
+        problems = max(bad, key=lambda each: (bool(each.worst), each.loss)).problems
+        return [Answer(1, question, f"No. {' '.join(problems[:2])}", figure)]
+    checked = sorted(
+        (pair for pair in judged if pair[0].pairs or pair[1].expectations), key=lambda pair: pair[0].nodes
+    )
+    if checked:
+        return [Answer(40, question, " ".join(checked[-1][1].remarks), figure)]
+    return [] if has_runs else [Answer(40, "How fast are the links?", " ".join(findings[:2]), figure)]
+
+
+def _next_step(run: CommRun, judgement: Judgement) -> NextStep:
+    hosts = list(dict.fromkeys(str(run.ranks.host[rank]) for rank in judgement.worst))
+    words = (
+        f"A link lacks {judgement.loss:.0%} of its bandwidth, and an allreduce waits for its slowest link."
+    )
+    if len(hosts) < 2:
+        other = "doctor" if run.pairs else "comm --pairwise"
+        return NextStep(
+            "link", judgement.loss, f"{words} Look for the cause:", at_its_size(run, f"mpibench {other}")
+        )
+    where = "srun -N 2 -n 2 -w" if at_its_size(run, "").startswith("srun") else "mpirun -n 2 --host"
+    command = f"{where} {shlex.quote(','.join(hosts))} mpibench comm"
+    return NextStep("link", judgement.loss, f"{words} Measure that pair alone:", command)
 
 
 def _doubts(run: CommRun) -> list[Row]:

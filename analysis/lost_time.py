@@ -8,16 +8,20 @@ from functools import partial
 from typing import Any
 
 from mpibench.base.formatting import count, number
-from mpibench.render.content import Column, Figure, Row, Section, Table, filled
+from mpibench.render.content import Answer, Column, Figure, NextStep, Row, Section, Table, filled
 from mpibench.render.plots import COLOURS, legend_below
 from mpibench.report.context import Context
 from mpibench.report.curves import Curve
+from mpibench.report.next_commands import again, at_its_size, trace
 from mpibench.report.points import Point
 from mpibench.report.step_parts import PARTS, parts_of
 from mpibench.results.run import Run
 
 ORDER = 12
 _SMALL_GAP = 0.1  # of a step
+_WORTH_A_STEP = 0.03
+_QUESTION = "Where does the rest of the time go?"
+_UNKNOWN = Answer(20, _QUESTION, "That is unknown, because these results do not have the phases of a step.")
 _MUCH = {"data": 0.2, "communication": 0.3, "stragglers": 0.2}  # of a step
 _NAMES = {
     "data": "waiting for data",
@@ -57,7 +61,7 @@ def study(context: Context) -> Section | None:
     )
     parts = {id(point): found for _, point in points if (found := parts_of(point))}
     if not points:
-        return None
+        return Section("Where the time went", answers=[_UNKNOWN]) if context.main_curve else None
     steps = [_step_row(curve, point, parts[id(point)]) for curve, point in points if id(point) in parts]
     gaps = [
         (curve, [_gap_row(curve, point, parts) for point in curve.points])
@@ -89,7 +93,74 @@ def study(context: Context) -> Section | None:
         )
         for curve, rows in sorted(gaps, key=lambda gap: -gap[1][-1]["gap_share"])
     ]
-    return Section("Where the time went", findings, tables, figures, most_figures=3)
+    main = context.main_curve
+    answers = [
+        _answer(curve, rows[-1])
+        for curve, rows in gaps
+        if main and curve.name == main.name and curve.kind == main.kind
+    ]
+    if main and not answers:
+        answers = [_UNKNOWN]
+    next_steps = [
+        _next_step(
+            curve, curve.points[-1], part, rows[-1][part] / rows[-1]["step_seconds"], bool(context.comms)
+        )
+        for curve, rows in gaps
+        for part in PARTS
+        if rows[-1][part] > _WORTH_A_STEP * rows[-1]["step_seconds"] and rows[-1]["gap_share"] > _WORTH_A_STEP
+    ]
+    next_steps += [
+        _next_step(curve, point, row["bottleneck"], _bottleneck_share(row), bool(context.comms))
+        for (curve, point), row in zip((each for each in points if id(each[1]) in parts), steps, strict=True)
+        if row["bottleneck"]
+    ]
+    return Section(
+        "Where the time went",
+        findings,
+        tables,
+        figures,
+        most_figures=3,
+        answers=answers[:1],
+        next_steps=next_steps,
+    )
+
+
+def _answer(curve: Curve, row: Row) -> Answer:
+    where, step = count(row[curve.over], curve.over[:-1]), row["step_seconds"]
+    if row["gap_share"] < 0.01:
+        return Answer(20, _QUESTION, f"Nowhere: on {where}, a step is as fast as with ideal scaling.")
+    causes = sorted((part for part in PARTS if row[part] >= 0.005 * step), key=lambda part: -row[part])
+    named = ", ".join(f"{_NAMES[part]} {row[part] / step:.0%}" for part in causes[:3])
+    words = f"On {where}, a step takes {number(1000 * step)} ms, and {row['gap_share']:.0%} of it is lost"
+    return Answer(20, _QUESTION, f"{words}: {named}." if named else f"{words}.")
+
+
+def _next_step(curve: Curve, point: Point, part: str, cost: float, has_comm: bool) -> NextStep:
+    run = point.first
+    larger = again(run, batch_size=2 * point.batch_size)
+    streams = run.settings.get("data_mode") == "stream" or run.on_gpus
+    sent = again(run, compression="fp16") if has_comm and run.settings.get("compression") != "fp16" else None
+    hint, command = {
+        "communication": (
+            ("Try sending half the bytes:", sent)
+            if sent
+            else ("Measure the link:", at_its_size(run, "mpibench comm"))
+        ),
+        "data": (
+            "Try more loaders:",
+            streams and again(run, loaders=2 * max(1, run.settings.get("loaders") or 1)),
+        ),
+        "compute": (
+            ("Try a larger batch size:", larger)
+            if curve.scaling == "strong" and larger
+            else ("Check how the ranks are placed:", at_its_size(run, "mpibench doctor"))
+        ),
+        "update": ("Try a larger batch size:", larger),
+    }.get(part, ("", None))
+    hint, command = (hint, command) if command else ("See each rank's steps:", trace(run))
+    where = count(curve.size(point), curve.over[:-1])
+    words = f"{_NAMES[part].capitalize()} takes {cost:.0%} of a step of {curve.model} on {where}. {hint}"
+    return NextStep(part, cost, words, command)
 
 
 def _step_row(curve: Curve, point: Point, parts: Mapping[str, float]) -> Row:

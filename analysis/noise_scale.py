@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from mpibench.base.formatting import count
-from mpibench.render.content import Column, Figure, Row, Section, Table
+from mpibench.render.content import Answer, Column, Figure, Row, Section, Table
 from mpibench.render.plots import legend_below, logarithmic_y, plot_rows
 from mpibench.report.context import Context
 from mpibench.report.learning import recipe_labels, recipe_of
@@ -59,7 +59,8 @@ def study(context: Context) -> Section | None:
     caption = "The gradient noise scale over the course of training. Bars are 90% intervals."
     figures = [Figure(caption, partial(_draw, drawn[n : n + 6])) for n in range(0, len(drawn), 6)]
     findings = [_finding(*pair) for pair in zip(rows[:_MOST_FINDINGS], courses, strict=False)]
-    return Section("Gradient noise scale", findings, tables, figures)
+    answer = Answer(8, "How large a batch is useful?", findings[0], next(iter(figures), None))
+    return Section("Gradient noise scale", findings, tables, figures, answers=[answer])
 
 
 def _estimate(norms: GradientNorms) -> Row:

@@ -1,7 +1,7 @@
 """Sets what `mpibench sweep --predict` said beside the run that was made later."""
 
 from mpibench.base.formatting import count
-from mpibench.render.content import Column, Row, Section, Table
+from mpibench.render.content import Answer, Column, Row, Section, Table
 from mpibench.report.context import Context
 from mpibench.report.points import Point
 from mpibench.results.stored_prediction import StoredPrediction
@@ -28,15 +28,17 @@ def study(context: Context) -> Section | None:
         f"{'inside' if row['covered'] else 'outside'} the prediction's 90% interval."
         for row in rows
     ]
+    answers = [Answer(35, "Did the prediction hold?", words) for words in findings[:1]]
     note = "Each prediction is as `mpibench sweep --predict` saved it. Brackets show 90% intervals."
     table = Table("checked_predictions", "Predicted and measured", _COLUMNS, rows, [note])
-    return Section("Predictions", findings, [table]) if rows else None
+    return Section("Predictions", findings, [table], answers=answers) if rows else None
 
 
 def _is_for(prediction: StoredPrediction, point: Point) -> bool:
-    """Months may lie between the two, so the software may have been upgraded."""
+    """Months may lie between the two, and the large run may have been started by hand."""
+    free = " version", "shared_nodes", "bind", "hardware"
     said, ran = (
-        {name: value for name, value in config.items() if not name.endswith((" version", "shared_nodes"))}
+        {name: value for name, value in config.items() if not name.endswith(free)}
         for config in (prediction.config, dict(point.config))
     )
     size = prediction.ranks, prediction.nodes, prediction.batch_size

@@ -3,18 +3,19 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from mpibench.base.formatting import count, listed, number
-from mpibench.render.content import Column, Figure, Row, Section, Table, filled
+from mpibench.render.content import Answer, Column, Figure, Row, Section, Table, filled
 from mpibench.report.context import CLOCK_NAMES, Context
 from mpibench.report.curves import Curve
 from mpibench.report.points import Point
-from mpibench.report.scaling_plot import draw_scaling
+from mpibench.report.scaling_plot import draw_scaling, draw_speedup
 from mpibench.report.statistics import Estimate, ratio_of_means
 
 ORDER = 10
-_LINES_PER_FIGURE = 6
+_LINES_PER_FIGURE, _ROWS_IN_SUMMARY = 6, 4
 _SPEED = (
     Column.whole("repeats"),
     Column.whole("global_batch_size", "global batch size"),
@@ -58,7 +59,31 @@ def study(context: Context) -> Section:
         )
     elif len(alone) == 1:
         findings.append(f"{alone[0]['curve']}: {_speed(alone[0])} on {count(alone[0]['ranks'], 'rank')}.")
-    return Section("Scaling", findings, tables, _figures(lines, context.cutoff), most_figures=6)
+    answers = [
+        _answer(curve, rows, lines, context.cutoff) for curve, rows in lines if curve is context.main_curve
+    ]
+    return Section(
+        "Scaling", findings, tables, _figures(lines, context.cutoff), most_figures=6, answers=answers
+    )
+
+
+def _answer(
+    curve: Curve, rows: Sequence[Row], lines: Sequence[tuple[Curve, Sequence[Row]]], cutoff: float
+) -> Answer:
+    words = _finding(curve, rows, _summary(curve, rows, cutoff))
+    if others := sorted(own[-1]["efficiency"] for other, own in lines if other is not curve):
+        span = f"{others[0]:.0%}" + f" to {others[-1]:.0%}" * (len(others) > 1)
+        words += f" {count(len(others), 'other curve')} end{'s' * (len(others) == 1)} at {span}."
+    columns = [
+        Column.whole(curve.over),
+        Column.whole("nodes"),
+        _SPEED[-1 if rows[0]["samples_per_second"] else 2],
+    ]
+    columns = [replace(each, intervals=False) for each in columns] + [_SPEEDUP, _EFFICIENCY]
+    shown = [rows[0], *rows[1:][-_ROWS_IN_SUMMARY:]]
+    caption = f"{curve.name}: speedup, with the efficiency at each size."
+    figure = Figure(caption, partial(draw_speedup, curve, rows))
+    return Answer(10, "How well does it scale?", words, figure, Table("", "", filled(columns, shown), shown))
 
 
 def _row(curve: Curve, point: Point) -> Row:

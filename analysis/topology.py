@@ -11,7 +11,7 @@ import numpy as np
 
 from mpibench.base.formatting import count, listed
 from mpibench.config.links import CROSS_NODE, MEANINGS, distance, link_class
-from mpibench.render.content import Column, Figure, Row, Section, Table, filled
+from mpibench.render.content import Answer, Column, Figure, Row, Section, Table, filled
 from mpibench.render.plots import plot_rows
 from mpibench.report.config_key import Differences
 from mpibench.report.context import CLOCK_NAMES, Context
@@ -31,7 +31,13 @@ def study(context: Context) -> Section | None:
         tables += [_class_table(name, rows), Table.json_only("link_verdicts", verdicts)]
         caption = f"{name}: throughput by link. Bars are 95% intervals, and dots are single launches."
         figures.append(Figure(caption, partial(_draw_classes, classes)))
-    return Section("Topology", findings, tables, figures) if tables else None
+    if not tables:
+        return None
+    more = f" The details have {count(len(findings) - 2, 'more comparison')}." * (len(findings) > 2)
+    answer = Answer(
+        5, "Does the link between the ranks matter?", " ".join(findings[:2]) + more, figures[0], tables[0]
+    )
+    return Section("Topology", findings, tables, figures, answers=[answer])
 
 
 def _families(context: Context) -> dict[str, _Classes]:

@@ -14,6 +14,7 @@ from mpibench.errors import BadInput
 from mpibench.render import exports
 from mpibench.render.content import Section
 from mpibench.render.files import FORMATS, write_file
+from mpibench.render.summary import Summary
 from mpibench.render.terminal import plain, tables_by_key
 from mpibench.report.context import Context
 from mpibench.report.contrast import parse_baseline
@@ -33,7 +34,9 @@ class Report:
         self._sections = sections
         self.skipped: list[str] = list(skipped)
         self.findings: list[str] = [finding for section in sections for finding in section.findings]
-        self.tables: dict[str, list[dict[str, Any]]] = plain(tables_by_key(sections))
+        self.tables: dict[str, list[dict[str, Any]]] = plain(
+            tables_by_key(sections) | Summary.of(sections).rows()
+        )
 
     def figures(self) -> list[tuple[str, Any]]:
         """Each caption with its matplotlib Figure."""

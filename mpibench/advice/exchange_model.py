@@ -9,7 +9,7 @@ import numpy as np
 from mpibench.advice.algorithms import Algorithm
 from mpibench.advice.gradients import FORWARD_SHARE, Messages, gradient_bytes, gradients_of, seen_allreduces
 from mpibench.advice.link_model import LinkModel, algorithm_of, carrier_of
-from mpibench.backends.buckets import LARGE_BYTES, size_for_link
+from mpibench.config.buckets import LARGE_BYTES, size_for_link
 from mpibench.config.knobs import FROM_THE_LINK, KNOBS, Knobs, Network, Situation
 from mpibench.config.question import WhatIf
 from mpibench.config.registry import exchange_kind

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpibench.backends.buckets import in_buckets
+from mpibench.config.buckets import in_buckets
 from mpibench.results.run import Run
 
 FORWARD_SHARE = 1 / 3  # of compute, as a backward pass costs two forward ones

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mpibench.advice.choice import choose
 from mpibench.advice.critical_batch import CriticalBatch, critical_batch, reached_target
@@ -44,6 +44,7 @@ class Recommendation:
     reason: str  # for the recommendation, or for there being none
     doubted: bool = False  # its table is implausible
     memory_findings: Sequence[str] = ()
+    forecasts: Sequence[Forecast] = ()
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ def advise(context: Context, question: Question, site: Site) -> Advice:
         apart = Differences(members)
         for config in members:
             name = ", ".join([model, *apart.of(config)])
-            recommendations.append(_recommendation(name, families[config], batches, context, question))
+            found = _recommendation(name, families[config], batches, context, question)
+            recommendations.append(replace(found, forecasts=families[config]))
     return Advice(forecasts, batches, recommendations)
 
 

@@ -131,3 +131,23 @@ def recommendation_finding(recommendation: Recommendation) -> str:
     reason = "" if only else f"This is {recommendation.reason}. "
     request = f"request {where}. {reason}Its speed is {row['status']}"
     return f"{recommendation.name}: for {row['work']}, {request}.{cost}{only}{caveats}"
+
+
+def short_recommendation(recommendation: Recommendation) -> str:
+    if not (option := recommendation.chosen.get("recommended")):
+        return f"There is no recommendation, because {recommendation.reason}."
+    row = option_row(recommendation, option)
+    words = count(row["ranks"], "rank") + (
+        f" with {row['threads']} threads each" if (row["threads"] or 1) > 1 else ""
+    )
+    words += f" on {count(row['nodes'], 'node')}" if row["nodes"] else ""
+    words += f": {recommendation.reason}. Its speed is {row['status']}."
+    if row["seconds"]:
+        cost = (
+            f"{number(row['node_hours'])} node"
+            if row["node_hours"]
+            else f"{number(row['charged_hours'])} {option.device_name}"
+        )
+        work = row["work"][0].upper() + row["work"][1:]
+        words += f" {work}: about {duration(row['seconds'])} and {cost}-hours."
+    return words

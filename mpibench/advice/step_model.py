@@ -10,8 +10,8 @@ from mpibench.advice.exchange_model import ExchangeModel, Shape
 from mpibench.advice.gradients import are_measured, gradient_bytes
 from mpibench.advice.link_model import LinkModel, Links, algorithm_of, carrier_of, nearest_link
 from mpibench.advice.stragglers import Stragglers
-from mpibench.backends.buckets import LARGE_BYTES
 from mpibench.base.formatting import number
+from mpibench.config.buckets import LARGE_BYTES
 from mpibench.config.question import NO_CHANGE, WhatIf
 from mpibench.config.registry import exchange_kind
 from mpibench.report.points import Point

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from mpibench.base.user_files import user_path
-from mpibench.commands.report import add_study_options, check_suffix
+from mpibench.commands.report import add_study_options, check_suffix, export_formats
 from mpibench.config.arguments import Parser, duration, positive, ratio, sizes, whole
 from mpibench.config.question import Question, WhatIf, bandwidth
 from mpibench.errors import BadInput
@@ -42,11 +42,12 @@ def main(argv: Sequence[str]) -> int:
     from mpibench.report.output import Outputs, print_skipped, sections_of, show
     from mpibench.results.collection import collect_each
 
+    outputs = Outputs(given.json, given.html, None, given.export, export_formats(given))
     (collection,) = collect_each([given.paths], given.column, PROCESSES)
     print_skipped(collection)
     context = Context(cutoff=given.cutoff, target=given.target, question=question)
     sections = sections_of(collection, context, STUDIES)
-    show(sections, collection, context, Outputs(given.json, given.html))
+    show(sections, collection, context, outputs)
     if given.script:
         scripts = sections[0].listings
         if len(scripts) != 1:

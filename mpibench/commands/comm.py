@@ -4,13 +4,14 @@ Start it as you would the training: `srun -n 8 mpibench comm`.
 """
 
 import io
+import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mpibench.config.arguments import Parser
 from mpibench.config.comm import COLLECTIVES, CommSettings, parse_bytes
@@ -54,7 +55,28 @@ def _request(given: dict[str, str]) -> CommSettings:
     if factor < 2 or not 0 < timeout < 1e6:
         raise BadInput("--factor must be 2 or more, and --pair-timeout a number of seconds above 0.")
     chosen = tuple(name for name in COLLECTIVES if name in names or "all" in names)
-    return CommSettings(chosen, smallest, largest, factor, given["pairwise"], timeout)
+    judging: dict[str, Any] = acceptance_options(given)
+    return CommSettings(chosen, smallest, largest, factor, given["pairwise"], timeout, **judging)
+
+
+def add_acceptance_options(parser: Parser, strict: str) -> None:
+    text = "the bandwidth to expect, such as 100Gbit, or an earlier result or output of nccl-tests"
+    parser.option("--expect", "X", text)
+    text = "a site profile that has the bandwidth to expect"
+    parser.option("--site", "FILE", text, default=os.environ.get("MPIBENCH_SITE"))
+    parser.switch("--strict", strict)
+
+
+def acceptance_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """For CommSettings. The ranks know only later which of a profile's two bandwidths applies."""
+    expected: tuple[str | None, ...] = given["expect"], given["expect"]
+    if given["site"] and not given["expect"]:
+        from mpibench.sweep.site import find_site
+
+        target = find_site(given["site"], {}).default
+        expected = target.expected_node_bandwidth, target.expected_bandwidth
+    source = "--expect" if given["expect"] else "the site profile"
+    return {"expected": expected, "expected_from": source, "strict": given["strict"]}
 
 
 def _show(as_json: bool, result: "CommRun", path: Path) -> None:
@@ -88,6 +110,7 @@ def _parser() -> Parser:
     parser.option(
         "--pair-timeout", "SECONDS", "the time limit for each pair (default: 60)", float, default=60
     )
+    add_acceptance_options(parser, "exit with 1 if a link is suspect, or slower than expected")
     parser.json_switch()
     libraries = ["auto", *(name for name, kind in EXCHANGES.items() if kind.measurable_in)]
     text = "the library to measure; ddp is torch.distributed (auto: NCCL on GPUs, and otherwise MPI)"

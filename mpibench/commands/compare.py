@@ -19,6 +19,7 @@ def main(argv: Sequence[str]) -> int:
     parser.option(
         "--threshold", "X", "a larger slowdown than this fails (default: 0.05)", fraction, default=0.05
     )
+    parser.switch("--strict", "also exit with 1 if the launches cannot rule out such a slowdown")
     parser.json_switch()
     add_clock_option(parser)
     add_column_option(parser)
@@ -27,7 +28,7 @@ def main(argv: Sequence[str]) -> int:
     from mpibench.base.forking import PROCESSES
     from mpibench.report.context import Context
     from mpibench.report.output import Outputs, print_skipped, show
-    from mpibench.report.regression import compare
+    from mpibench.report.regression import compare, inconclusive
     from mpibench.results.collection import collect_each
 
     old, new = collect_each([[arguments.old], [arguments.new]], arguments.column, PROCESSES)
@@ -38,5 +39,10 @@ def main(argv: Sequence[str]) -> int:
     if worse := sum(row["regression"] for row in section.tables[0].rows):
         raise MpibenchError(
             f"{count(worse, 'point')} got slower by more than {arguments.threshold:.1%}, or failed."
+        )
+    if arguments.strict and (points := inconclusive(section, arguments.threshold)):
+        raise MpibenchError(
+            f"--strict: the comparison is inconclusive for {count(len(points), 'point')}, such as "
+            f"{points[0]}. Launch each point on both sides, and more often."
         )
     return 0

@@ -1,5 +1,6 @@
 """Report on result files, timing tables (CSV) and the folders that hold them."""
 
+import argparse
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,17 +19,13 @@ def main(argv: Sequence[str]) -> int:
     parser.option("--baseline", "KEY=VALUE", "the baseline for comparisons, such as hardware=K80 or sync=mpi")
     parser.option("--peak-flops", "X", "dense peak FLOP/s of one rank's device, for MFU, such as 989e12")
     parser.option("--csv", "FILE", "also write one row for each launch", user_path)
-    parser.option("--export", "DIR", "also write every figure and table as files", user_path)
-    parser.option("--formats", "LIST", f"for --export (default: {','.join(FORMATS)})")
+    parser.option("--trace", "FILE", "also write each rank's steps as a trace, for Perfetto", user_path)
+    parser.switch("--details", "after the summary, print all tables and findings")
     arguments = parser.parse(argv)
     check_suffix("--html", arguments.html, ".html", ".htm")
     check_suffix("--csv", arguments.csv, ".csv")
-    if arguments.formats and not arguments.export:
-        raise BadInput("--formats needs --export, the folder to write to.")
-    formats = [word.strip(" .").lower() for word in (arguments.formats or ",".join(FORMATS)).split(",")]
-    for word in set(formats) - set(FORMATS):
-        raise unknown("format", word, FORMATS)
-
+    check_suffix("--trace", arguments.trace, ".json")
+    formats = export_formats(arguments)
     peak_flops = arguments.peak_flops and parse_value("peak_flops", arguments.peak_flops)
 
     from mpibench.base.forking import PROCESSES
@@ -40,6 +37,7 @@ def main(argv: Sequence[str]) -> int:
     baseline = parse_baseline(arguments.baseline)
     context = Context(arguments.time, baseline=baseline, cutoff=arguments.cutoff, target=arguments.target)
     outputs = Outputs(arguments.json, arguments.html, arguments.csv, arguments.export, formats)
+    outputs = replace(outputs, trace=arguments.trace, summary=True, details=arguments.details)
     (collection,) = collect_each([arguments.paths], arguments.column, PROCESSES)
     if peak_flops:
         runs = [replace(run, settings={**run.settings, "peak_flops": peak_flops}) for run in collection.runs]
@@ -51,10 +49,21 @@ def main(argv: Sequence[str]) -> int:
 def add_study_options(parser: Parser) -> None:
     parser.option("paths", "PATH", None, user_path, nargs="+")
     parser.option("--html", "FILE", "also write a page with plots", user_path)
+    parser.option("--export", "DIR", "also write a proposal, and every figure and table, as files", user_path)
+    parser.option("--formats", "LIST", f"for --export (default: {','.join(FORMATS)})")
     parser.json_switch()
     add_column_option(parser)
     parser.option("--cutoff", "X", "the lowest useful efficiency (default: 0.6)", fraction, default=0.6)
     parser.option("--target", "X", "a quality to reach, such as 0.9 or 90%%", positive)
+
+
+def export_formats(arguments: argparse.Namespace) -> list[str]:
+    if arguments.formats and not arguments.export:
+        raise BadInput("--formats needs --export, the folder to write to.")
+    formats = [word.strip(" .").lower() for word in (arguments.formats or ",".join(FORMATS)).split(",")]
+    for word in set(formats) - set(FORMATS):
+        raise unknown("format", word, FORMATS)
+    return formats
 
 
 def add_column_option(parser: Parser) -> None:

@@ -25,6 +25,9 @@ class CommSettings:
     factor: int
     pairwise: str | None  # auto, nodes or ranks
     pair_timeout: float
+    expected: tuple[str | None, ...] = (None, None)  # inside a node and between nodes: a bandwidth, or a file
+    expected_from: str = ""
+    strict: bool = False
 
     def sizes(self, collective: str, ranks: int) -> list[int]:
         """Rounded down to whole floats, of which all ranks must have equal parts."""

@@ -4,6 +4,7 @@ import ipaddress
 import os
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,6 +49,17 @@ def has_rdma(sysfs: Path = Path("/sys")) -> bool:
     """An InfiniBand, Omni-Path, RoCE or EFA port that is up, or a Slingshot card."""
     states = sysfs.glob("class/infiniband/*/ports/*/state")
     return any("ACTIVE" in path.read_text() for path in states) or any(sysfs.glob("class/cxi/*"))
+
+
+def rdma_bits_per_second(sysfs: Path = Path("/sys")) -> int:
+    """Of the fastest port that is up, or 0. The kernel writes it as `200 Gb/sec (4X HDR)`."""
+    rates = [0.0]
+    for state in sysfs.glob("class/infiniband/*/ports/*/state"):
+        with suppress(OSError, ValueError):
+            rates += [float(state.with_name("rate").read_text().partition(" ")[0])] * (
+                "ACTIVE" in state.read_text()
+            )
+    return round(max(rates) * 1e9)
 
 
 def choose_interfaces(nodes: Sequence[Sequence[Interface]], asked: str | None) -> list[Interface]:

@@ -16,6 +16,7 @@ class Column:
     heading: str
     show: Callable[[Any], str] = number
     numeric: bool = True
+    intervals: bool = True
 
     def cell(self, row: Row) -> str:
         """A value, followed by its interval if the row has `KEY_low` and `KEY_high`."""
@@ -24,7 +25,9 @@ class Column:
             return "–"
         if isinstance(value, str):  # also a word in a column of numbers, such as `failed`
             return value
-        return self.show(value) + ("" if low is None else f" ({self.show(low)} to {self.show(high)})")
+        return self.show(value) + (
+            "" if low is None or not self.intervals else f" ({self.show(low)} to {self.show(high)})"
+        )
 
     @classmethod
     def text(cls, key: str, heading: str | None = None) -> "Column":
@@ -88,6 +91,36 @@ class Figure:
 
 
 @dataclass(frozen=True)
+class Answer:
+    """For the first screen."""
+
+    order: int  # the lowest comes first, and brings its figure and its table
+    question: str
+    text: str
+    figure: Figure | None = None
+    table: Table | None = None  # for the terminal, which has no figure
+
+
+@dataclass(frozen=True)
+class NextStep:
+    """A finding that costs time, with the command to try next."""
+
+    kind: str  # of each kind, only the most costly is shown
+    cost: float  # as a share of the time
+    finding: str
+    command: str
+
+
+@dataclass(frozen=True)
+class Document:
+    """Text that stands alone, and is only exported."""
+
+    name: str
+    title: str
+    parts: Sequence[tuple[Sequence[str], Table, Figure]]  # each with its paragraphs
+
+
+@dataclass(frozen=True)
 class Section:
     title: str
     findings: Sequence[str] = ()
@@ -96,3 +129,7 @@ class Section:
     pictures: Sequence[tuple[str, Any]] = ()  # caption, and bytes of [images, height, width, channels]
     most_figures: int = 4  # on the page; exports have them all
     listings: Sequence[tuple[str, str]] = ()  # title, and text such as a script
+    answers: Sequence[Answer] = ()
+    next_steps: Sequence[NextStep] = ()
+    warns: bool = False  # all its findings are warnings
+    document: Callable[[], Document | None] = lambda: None

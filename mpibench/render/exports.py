@@ -1,45 +1,106 @@
-"""Tables as CSV, Markdown and LaTeX, and figures as files. Users' names stay text in each."""
+"""Writes a report's tables, figures and documents as files that are named for their content."""
 
 import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from mpibench.render.content import Row, Section, Table
-from mpibench.render.files import write_file
+from mpibench.render import markup
+from mpibench.render.content import Document, Figure, Row, Section
+from mpibench.render.files import link_file, write_file
+from mpibench.render.summary import Summary, finding_rows
 from mpibench.render.terminal import sanitize, tables_by_key
 
 EXPORT_COLUMN = "mpibench_table"  # marks a report's own table, which holds no launches
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-_LATEX |= {"[": "{[}", "*": "{*}"}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "–": "--", "×": r"$\times$"}
-_LATEX |= {"µ": r"$\mu$", "\ufffd": "?"} | {character: f"\\{character}" for character in "&%$#_{}"}
+_LONGEST_NAME = 80
 
 
 def export(sections: Sequence[Section], folder: Path, formats: Collection[str], processes: int = 1) -> int:
-    """Returns the number of files."""
+    """Returns the number of files, without the links that have the first release's numbered names."""
     files: dict[str, str | bytes] = {}
     drawings: dict[str, tuple[Any, str]] = {}
+    links: dict[str, str] = {}
+    taken: set[str] = set()
+    texts = {"md": markup.markdown, "tex": markup.latex}
     for section in sections:
         stem = re.sub(r"\W+", "-", section.title.lower())
         for n, figure in enumerate(section.figures, 1):
-            kinds = {"png", "svg", "pdf"} & set(formats)
-            drawings |= {f"{stem}-figure-{n}.{kind}": (figure.draw, kind) for kind in kinds}
+            name = _name(stem, re.split(r"\.\s", figure.caption)[0], taken)
+            for kind in {"png", "svg", "pdf"} & set(formats):
+                drawings[f"{name}.{kind}"], links[f"{stem}-figure-{n}.{kind}"] = (
+                    (figure.draw, kind),
+                    f"{name}.{kind}",
+                )
         for n, table in enumerate((table for table in section.tables if table.shown_rows), 1):
-            texts = {"md": markdown, "tex": latex}
-            files |= {f"{stem}-table-{n}.{kind}": texts[kind](table) for kind in texts.keys() & set(formats)}
-    for key, rows in tables_by_key(sections).items() if "csv" in formats else ():
-        files |= {f"{key}.csv": as_csv({EXPORT_COLUMN: key, **row} for row in rows)} if rows else {}
+            name = _name(stem, table.title.partition(";")[0], taken)
+            for kind in texts.keys() & set(formats):
+                files[f"{name}.{kind}"], links[f"{stem}-table-{n}.{kind}"] = (
+                    texts[kind](table),
+                    f"{name}.{kind}",
+                )
+        if document := section.document():
+            own, figures = _document_files(document, formats, taken)
+            files |= own
+            drawings |= {name: (figure.draw, name[-3:]) for name, figure in figures.items()}
+    lists = tables_by_key(sections) | {"findings": _findings(sections)}
+    files |= {f"{key}.csv": _marked(key, rows) for key, rows in lists.items() if rows and "csv" in formats}
     if drawings:
         from mpibench.render.drawing import render_all
 
         files.update(zip(drawings, render_all(list(drawings.values()), processes), strict=True))
     for name, content in files.items():
         write_file(folder / name, content)
+    for name, target in links.items():
+        link_file(folder / name, target)
     return len(files)
+
+
+def _name(stem: str, title: str, taken: set[str]) -> str:
+    """Only ASCII letters, digits and hyphens, which LaTeX and every file system take."""
+    plain = unicodedata.normalize("NFKD", title).encode("ascii", "ignore").decode().lower()
+    whole = "-".join([stem, *re.findall(r"[a-z0-9]+", plain)])
+    base = name = whole if len(whole) <= _LONGEST_NAME else whole[: _LONGEST_NAME + 1].rpartition("-")[0]
+    number = 1
+    while name in taken or re.search(r"-(table|figure)-\d+$", name):
+        name = f"{base}-no{(number := number + 1)}"
+    taken.add(name)
+    return name
+
+
+def _document_files(
+    document: Document, formats: Collection[str], taken: set[str]
+) -> tuple[dict[str, str], dict[str, Figure]]:
+    """Its texts, and the figures that they include or that were asked for."""
+    names = [_name(document.name, table.title, taken) for _, table, _ in document.parts]
+    texts = {
+        "md": markup.markdown_document(document, names),
+        "tex": markup.latex_document(document, names),
+        "csv": _marked(document.name, [row for _, table, _ in document.parts for row in table.rows]),
+    }
+    kinds = {{"md": "png", "tex": "pdf"}.get(kind, kind) for kind in formats} - {"csv"}
+    figures = {
+        f"{name}.{kind}": part[2] for name, part in zip(names, document.parts, strict=True) for kind in kinds
+    }
+    return {f"{document.name}.{kind}": texts[kind] for kind in texts.keys() & set(formats)}, figures
+
+
+def _findings(sections: Sequence[Section]) -> list[Row]:
+    """The first screen's, and then all others."""
+    summary = Summary.of(sections)
+    answers = [{"study": each.question, "finding": each.text} for each in summary.answers]
+    return [
+        *answers,
+        *({"study": "Next step", **row} for row in summary.rows()["next_steps"]),
+        *finding_rows(sections),
+    ]
+
+
+def _marked(key: str, rows: Iterable[Row]) -> str:
+    return as_csv({EXPORT_COLUMN: key, **row} for row in rows)
 
 
 def as_csv(rows: Iterable[Row]) -> str:
@@ -57,42 +118,3 @@ def _csv_cell(value: Any) -> Any:
         return value
     text = sanitize(" ".join(map(str, value)) if isinstance(value, list) else str(value)).strip()
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "'")) else text  # or a spreadsheet would run it
-
-
-def markdown(table: Table) -> str:
-    def escaped(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&~$!#])", r"\\\1", sanitize(text))
-
-    lines = [
-        [escaped(column.heading) for column in table.columns],
-        ["---:" if column.numeric else ":---" for column in table.columns],
-        *([escaped(column.cell(row)) for column in table.columns] for row in table.rows),
-    ]
-    grid = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-    return "\n\n".join([f"**{escaped(table.title)}**", grid, *map(escaped, table.notes)]) + "\n"
-
-
-def latex(table: Table) -> str:
-    def escaped(text: str) -> str:
-        return "".join(_LATEX.get(character, character) for character in sanitize(text))
-
-    def line(cells: Iterable[str]) -> str:
-        return f"    {' & '.join(map(escaped, cells))} \\\\"
-
-    alignment = "".join("r" if column.numeric else "l" for column in table.columns)
-    return "\n".join(
-        [
-            "% Needs \\usepackage{booktabs}.",
-            "\\begin{table}",
-            "  \\centering",
-            f"  \\caption{{{escaped(' '.join([f'{table.title}.', *table.notes]))}}}",
-            f"  \\begin{{tabular}}{{{alignment}}}",
-            "    \\toprule",
-            line(column.heading for column in table.columns),
-            "    \\midrule",
-            *(line(column.cell(row) for column in table.columns) for row in table.rows),
-            "    \\bottomrule",
-            "  \\end{tabular}",
-            "\\end{table}\n",
-        ]
-    )

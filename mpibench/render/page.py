@@ -15,6 +15,7 @@ from PIL import Image
 from mpibench import __version__
 from mpibench.render.content import Section
 from mpibench.render.drawing import render_all
+from mpibench.render.summary import Summary
 
 _TO_TYPE = re.compile(r"`((?:mpibench|srun) [^`]*)`|(?<!\S)(--[a-z][a-z-]*)")  # a command, or an option
 
@@ -26,6 +27,8 @@ def render_page(sections: Sequence[Section], skipped: Sequence[str], processes: 
         if each.findings or each.figures or any(table.shown_rows for table in each.tables)
     ]
     figures = [figure for each in shown for figure in each.figures[: each.most_figures]]
+    summary = Summary.of(sections)
+    figures = list(dict.fromkeys([*figures, *filter(None, [summary.figure])]))
     documents = render_all([(figure.draw, "svg") for figure in figures], processes)
     drawn = {
         figure: Markup(document[document.index(b"<svg") :].decode())
@@ -34,7 +37,7 @@ def render_page(sections: Sequence[Section], skipped: Sequence[str], processes: 
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"svg": drawn.get, "png": _contact_sheet, "prose": _prose}
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    return template.render(sections=shown, skipped=skipped, version=__version__)
+    return template.render(summary=summary, sections=shown, skipped=skipped, version=__version__)
 
 
 def _prose(text: str) -> Markup:

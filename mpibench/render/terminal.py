@@ -1,18 +1,25 @@
 """Tables for a terminal, and as JSON."""
 
 import json
+import os
 import re
 import sys
+import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import rich.box
 import rich.console
+import rich.padding
 import rich.table
 
 from mpibench.base.formatting import valid_text
 from mpibench.render.content import Section, Table
+from mpibench.render.fitting import GAP, fit
+from mpibench.render.summary import Summary
+
+_MOST_WARNINGS, _WIDEST_TEXT = 8, 110
 
 
 def print_json(content: Mapping[str, Any]) -> None:
@@ -47,35 +54,90 @@ def tables_by_key(sections: Sequence[Section]) -> dict[str, list[Any]]:
     return tables
 
 
+def print_summary(summary: Summary) -> None:
+    terminal = console()
+    for answer in summary.answers:
+        terminal.print(sanitize(answer.question), style="bold")
+        _print_wrapped(answer.text, "  ")
+        if answer.table and answer.table is summary.table:
+            _print_grid(answer.table, indent=2)
+    if summary.next_steps:
+        terminal.print("\nWhat costs the most time", style="bold")
+    for number, step in enumerate(summary.next_steps, 1):
+        _print_wrapped(step.finding, f"  {number}. ")
+        words = re.findall(r"""(?:'[^']*'|"[^"]*"|\S)+""", sanitize(step.command))
+        lines = ["     $"]
+        for word in words:  # so that it can still be pasted
+            if len(lines[-1]) + len(word) + 3 > terminal.width and lines[-1].strip() != "$":
+                lines[-1:] = [f"{lines[-1]} \\", " " * 8]
+            lines[-1] += f" {word}"
+        print(*lines, sep="\n")
+    if summary.warnings:
+        terminal.print("\nWarnings", style="bold")
+    for warning in summary.warnings[:_MOST_WARNINGS]:
+        _print_wrapped(warning, "  - ")
+    if (more := len(summary.warnings) - _MOST_WARNINGS) > 0:
+        print(f"  - and {more} more")
+    print()
+
+
 def print_sections(sections: Sequence[Section], with_listings: bool = False) -> None:
     for section in sections:
         for table in section.tables:
             if table.on_terminal and table.shown_rows:
                 print_table(table)
         for title, listing in section.listings if with_listings else ():
-            console().print(sanitize(title), style="bold", soft_wrap=True)
+            _print_sentence(title, "bold")
             print(*map(sanitize, listing.split("\n")), sep="\n")
-    for finding in (finding for section in sections for finding in section.findings):
-        console().print(f"- {sanitize(finding)}", soft_wrap=True)  # last, so that they stay in view
+    for finding in dict.fromkeys(finding for section in sections for finding in section.findings):
+        _print_sentence(f"- {finding}")  # last, so that they stay in view
 
 
 def print_table(table: Table) -> None:
-    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for column in table.columns:
-        grid.add_column(column.heading, justify="right" if column.numeric else "left", overflow="fold")
-    for row in table.shown_rows:
-        grid.add_row(*(sanitize(column.cell(row)) for column in table.columns))
-    terminal = console()
-    terminal.print(sanitize(table.title), style="bold", soft_wrap=True)
-    terminal.print(grid)
+    _print_sentence(table.title, "bold")
+    _print_grid(table)
     for note in table.shown_notes:
-        terminal.print(sanitize(note), style="dim", soft_wrap=True)
-    terminal.print()
+        _print_sentence(note, "dim")
+    print()
+
+
+def _print_grid(table: Table, indent: int = 0) -> None:
+    terminal = console()
+    columns = [
+        (sanitize(each.heading), [sanitize(each.cell(row)) for row in table.shown_rows], each.numeric)
+        for each in table.columns
+    ]
+    for number, block in enumerate(fit(columns, terminal.width - indent)):
+        grid = rich.table.Table(
+            box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, GAP - 1)
+        )
+        for each in block:
+            justify: Literal["right", "left"] = "right" if each.numeric else "left"
+            grid.add_column(each.heading, justify=justify, width=each.width, overflow="fold")
+        for cells in zip(*(each.cells for each in block), strict=True):
+            grid.add_row(*cells)
+        terminal.print(rich.padding.Padding(grid, (int(number > 0), 0, 0, indent), expand=False))
+
+
+def _print_sentence(text: str, style: str | None = None) -> None:
+    """In a log it stays one line, which can be searched for."""
+    console().print(sanitize(text), style=style, soft_wrap=not _has_margin())
+
+
+def _print_wrapped(text: str, first: str) -> None:
+    options: dict[str, Any] = {"initial_indent": first, "subsequent_indent": " " * len(first)}
+    width = min(console().width, _WIDEST_TEXT)
+    print(textwrap.fill(sanitize(text), width, break_long_words=False, break_on_hyphens=False, **options))
+
+
+def _has_margin() -> bool:
+    return sys.stdout.isatty() or "COLUMNS" in os.environ
 
 
 def console() -> rich.console.Console:
-    width = None if sys.stdout.isatty() else 500  # a log has no margin
-    return rich.console.Console(markup=False, highlight=False, emoji=False, width=width)
+    return rich.console.Console(
+        markup=False, highlight=False, emoji=False, width=None if _has_margin() else 80
+    )
 
 
 def sanitize(text: str) -> str:

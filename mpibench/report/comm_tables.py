@@ -5,6 +5,7 @@ import numpy as np
 from mpibench.base.formatting import bandwidth, listed, number, size
 from mpibench.render.content import Column, Row, Section, Table
 from mpibench.report.link_points import layout_of
+from mpibench.results.acceptance import judge
 from mpibench.results.comm import SLOW, CommRun, Pairs, Sizes, bandwidths
 
 _PAIRS_SHOWN = 64
@@ -18,8 +19,10 @@ def comm_section(run: CommRun) -> Section:
         f"bus bandwidth {bandwidth(table.rows[-1]['busbw'])} at {size(sizes.bytes[-1])}."
         for (name, sizes), table in zip(run.collectives.items(), tables, strict=True)
     ]
-    if run.pairs:
-        tables, findings = _pair_tables(run, run.pairs)
+    judgement = judge(run)
+    findings += [*judgement.problems, *judgement.remarks]
+    tables = _pair_tables(run, run.pairs) if run.pairs else tables
+    tables.append(Table.json_only("expectations", judgement.expectations))
     return Section("Links", [*findings, *(f"Warning: {words}." for words in run.flags.values())], tables)
 
 
@@ -52,7 +55,7 @@ def _sizes_table(run: CommRun, collective: str, sizes: Sizes) -> Table:
     return Table(collective, f"{collective}: {setting_of(run)}", columns, rows, [note])
 
 
-def _pair_tables(run: CommRun, pairs: Pairs) -> tuple[list[Table], list[str]]:
+def _pair_tables(run: CommRun, pairs: Pairs) -> list[Table]:
     relative, slow = pairs.relative_bandwidth(), pairs.slow()
     rows: list[Row] = [
         {
@@ -86,22 +89,7 @@ def _pair_tables(run: CommRun, pairs: Pairs) -> tuple[list[Table], list[str]]:
     suspects = [
         {"rank": r, "host": str(run.ranks.host[r]), "name": run.end_name(r)} for r in pairs.suspects()
     ]
-    blamed = {suspect["rank"] for suspect in suspects}
-    odd = [row for row in rows if row["verdict"] not in ("ok", "slow")]  # named even if an end is blamed
-    odd += [r for r in rows if r["verdict"] == "slow" and not blamed & {r["first_rank"], r["second_rank"]}]
-    findings = [
-        f"{suspect['name']} is the likely cause: its links are slow or failed." for suspect in suspects
-    ]
-    findings += [f"The link from {row['first']} to {row['second']}: {row['verdict']}." for row in odd[:10]]
-    if not findings:
-        alone = len(set(pairs.link)) == len(rows)
-        findings = [
-            "The pairs cannot be compared, because no two have the same link type."
-            if alone
-            else f"No slow link was found: each of the {len(rows)} pairs is about as fast as the others with "
-            "the same link type."
-        ]
     table = Table(
         "pairs", f"Allreduce between pairs: {setting_of(run)}", columns, rows, notes, most_shown=_PAIRS_SHOWN
     )
-    return [table, Table.json_only("suspects", suspects)], findings
+    return [table, Table.json_only("suspects", suspects)]

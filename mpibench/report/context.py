@@ -51,6 +51,12 @@ class Context:
             frozenset(e for e in config_key_of(point.first, "steady") if e[0] != "threads")
         )
 
+    @cached_property
+    def main_curve(self) -> Curve | None:
+        """The one that the first screen is about: that which reaches furthest."""
+        curves = [curve for curve in self.curves(self.clock) if curve.scaling]
+        return max(curves, key=lambda c: (c.resources(c.points[-1]), len(c.points)), default=None)
+
     def curves(self, clock: Clock) -> list[Curve]:
         if clock not in self._curves:
             self._curves[clock] = labelled_curves(self.parallel_points(clock))

@@ -12,9 +12,11 @@ from mpibench.errors import BadInput
 from mpibench.render import exports, terminal
 from mpibench.render.content import Section
 from mpibench.render.files import write_file
+from mpibench.render.summary import Summary, finding_rows
 from mpibench.report.context import Context
 from mpibench.report.equivalence import unify_equivalent
 from mpibench.report.launch_table import launch_rows
+from mpibench.report.trace import write_trace
 from mpibench.results.collection import Collection
 
 
@@ -25,6 +27,9 @@ class Outputs:
     csv: Path | None = None
     export: Path | None = None
     formats: Sequence[str] = ()
+    trace: Path | None = None
+    summary: bool = False  # in the terminal, it comes first
+    details: bool = True
 
 
 def sections_of(collection: Collection, context: Context, only: Sequence[str] = ()) -> list[Section]:
@@ -57,12 +62,23 @@ def show(sections: Sequence[Section], collection: Collection, context: Context, 
     if outputs.export:
         files = exports.export(sections, outputs.export, outputs.formats, PROCESSES)
         written.append(f"{files} files in {outputs.export}")
+    if outputs.trace:
+        written.append(f"{outputs.trace}, which shows {write_trace(outputs.trace, collection.runs)}")
+    summary = Summary.of(sections)
     if outputs.as_json:
-        findings = [{"study": each.title, "finding": words} for each in sections for words in each.findings]
         skipped = [{"reason": reason} for reason in collection.skipped]
-        terminal.print_json(terminal.tables_by_key(sections) | {"findings": findings, "skipped": skipped})
+        terminal.print_json(
+            terminal.tables_by_key(sections)
+            | (summary.rows() if outputs.summary else {})
+            | {"findings": finding_rows(sections), "skipped": skipped}
+        )
     else:
-        terminal.print_sections(sections, with_listings=context.question is not None)
+        if outputs.summary and summary.answers:
+            terminal.print_summary(summary)
+        if outputs.details or not summary.answers:
+            terminal.print_sections(sections, with_listings=context.question is not None)
+        else:
+            print("`mpibench report --details` shows all tables and findings.")
         for each in written:
             print(f"Wrote {each}")
 

@@ -1,13 +1,18 @@
 """Judges the change in speed from one set of results to another."""
 
+import math
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+
+import numpy as np
 
 from mpibench.base.formatting import count, size
 from mpibench.errors import BadInput
 from mpibench.render.content import Column, Row, Section, Table, filled
 from mpibench.report.config_key import variables_of_run
 from mpibench.report.context import CLOCK_NAMES, Context
+from mpibench.report.differences import differences, in_words
 from mpibench.report.equivalence import unify_equivalent
 from mpibench.report.link_points import LinkPoint, link_name, link_points
 from mpibench.report.matching import matched, names_of, points_that_failed
@@ -15,8 +20,8 @@ from mpibench.report.points import Point, different_networks, grouped, identity,
 from mpibench.report.statistics import ratio_of_means, verdict
 from mpibench.report.table_warnings import table_findings, table_warnings
 from mpibench.results.collection import Collection
-from mpibench.results.comm import CommRun
-from mpibench.results.run import Clock, Run
+from mpibench.results.comm import SLOW, CommRun
+from mpibench.results.run import Clock
 
 GROSS_LOSS = 0.25  # needs no interval to count as real
 _COLUMNS = (
@@ -48,7 +53,7 @@ def compare(old: Collection, new: Collection, clock: Clock, threshold: float) ->
     lost.update(id(p) for each in new.failures for p in points_that_failed(each, [*new_points, *before]))
     failed = [point for point, _ in broken] + [point for point in before if lost[id(point)]]
     rows = [_row(names[id(a)], a, b, threshold, lost[id(b)]) for a, b in pairs]
-    rows += _link_rows(old, new, threshold)
+    rows += [*_link_rows(old, new, threshold), *_pair_rows(old, new, threshold)]
     outcome = {"change": None, "verdict": "failed", "regression": True}
     rows += [{"point": names[id(point)], **identity(point.first, clock), **outcome} for point in failed]
     if not rows:
@@ -62,7 +67,7 @@ def compare(old: Collection, new: Collection, clock: Clock, threshold: float) ->
         for point in points
         if not any(point is other for other in failed)
     ]
-    changed = _changed(
+    changed = differences(
         [*(run for point, _ in pairs for run in point.runs), *old.comms],
         [*(run for _, point in pairs for run in point.runs), *new.comms],
     )
@@ -83,7 +88,11 @@ def compare(old: Collection, new: Collection, clock: Clock, threshold: float) ->
         ),
         Table("unmatched", "Points in only one set", sides, alone),
     ]
-    findings = [f"{row['point']}: {row.get('finding', 'it now fails')}." for row in rows if row["regression"]]
+    findings = [
+        f"{row['point']}: {row.get('finding', 'it now fails')}. {row.get('differed', '')}".rstrip()
+        for row in rows
+        if row["regression"]
+    ]
     findings = findings or [f"No real slowdown in {count(len(rows), 'point')}."]
     for row in rows:
         if row["verdict"] == "unconfirmed" and -row["change"] > threshold:
@@ -91,8 +100,6 @@ def compare(old: Collection, new: Collection, clock: Clock, threshold: float) ->
         if row.get("new_failures"):
             findings.append(f"{row['point']}: {count(row['new_failures'], 'new launch')} failed.")
     findings += different_networks(pairs)
-    if pairwise := sum(run.pairs is not None for run in new.comms):
-        findings.append(f"Not compared: {count(pairwise, 'launch')} of `comm --pairwise`.")
     warnings = table_warnings(Context(clock, old_runs)) + table_warnings(Context(clock, new_runs))
     tables.append(Table.json_only("warnings", warnings))
     return Section("Change", [*findings, *table_findings(warnings)], tables)
@@ -108,6 +115,7 @@ def _row(name: str, old: Point, new: Point, threshold: float, failures: int) -> 
             for side, point in (("old", old), ("new", new))
         },
         "new_failures": failures or None,
+        "differed": in_words(differences(old.runs, new.runs)),
         **_judged(old.seconds_per_sample, new.seconds_per_sample, threshold),
     }
 
@@ -151,7 +159,8 @@ def _link_rows(old: Collection, new: Collection, threshold: float) -> list[Row]:
                     repeats = {"old_repeats": len(first[largest]), "new_repeats": len(second[largest])}
                     name = f"{collective} of {size(largest)}, {after.label}"
                     judged = _judged(first[largest], second[largest], threshold)
-                    rows.append({"point": name, "clock": "steady", **repeats, **judged})
+                    differed = in_words(differences(before.runs, after.runs))
+                    rows.append({"point": name, "clock": "steady", "differed": differed, **repeats, **judged})
     return rows
 
 
@@ -168,21 +177,66 @@ def _same_links(old: Sequence[LinkPoint], new: Sequence[LinkPoint]) -> list[tupl
     return [*pairs, *zip(old, new, strict=False)] if len(old) == len(new) else pairs
 
 
-def _changed(old: Sequence[Run | CommRun], new: Sequence[Run | CommRun]) -> list[Row]:
-    values: dict[tuple[str, str], tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
-    for side, runs in enumerate((old, new)):
-        for run in runs:
-            hardware = {name: run.hardware.get(name) for name in ("cpu", "sockets", "cores", "memory_bytes")}
-            hardware |= {"processor": run.ranks.processor[0], "name": run.settings.get("hardware")}
-            measured = ("latency_seconds", "bytes_per_second")  # these differ in every launch
-            exchange = {name: value for name, value in run.exchange.items() if name not in measured}
-            trees = {"software": run.software, "hardware": hardware, "environment": run.environment}
-            trees |= {"tuning": run.tuning, "exchange": exchange}
-            for kind, tree in trees.items():
-                for name, value in tree.items():
-                    values[kind, name][side].update([str(value)] if value not in (None, "") else [])
-    return [
-        {"kind": kind, "name": name, "old": "; ".join(sorted(a)) or None, "new": "; ".join(sorted(b)) or None}
-        for (kind, name), (a, b) in sorted(values.items())
-        if a != b
+def _pair_rows(old: Collection, new: Collection, threshold: float) -> list[Row]:
+    """The median pair of each link, and single pairs only where they fail or have become slow.
+
+    Among hundreds of pairs, some would pass the usual test by chance.
+    """
+    sides: dict[tuple[str, ...], tuple[list[CommRun], list[CommRun]]] = defaultdict(lambda: ([], []))
+    for side, collection in enumerate((old, new)):
+        for run in collection.comms:
+            for link in set(run.pairs.link.tolist()) if run.pairs else ():
+                sides[link, run.sync, run.device][side].append(run)
+    rows: list[Row] = []
+    for (link, sync, _), (before, after) in sorted(sides.items()):
+        if not (before and after):
+            continue
+        times = [[_seconds_per_byte(run, link) for run in runs] for runs in (before, after)]
+        shared = {"clock": "steady", "old_repeats": len(before), "new_repeats": len(after)}
+        shared |= {"differed": in_words(differences(before, after))}
+        medians = [[statistics.median(each.values()) for each in side] for side in times]
+        rows.append(
+            {
+                "point": f"the median {link} pair, through {sync}",
+                **shared,
+                **_judged_pair(medians[0], medians[1], threshold),
+            }
+        )
+        for name in dict.fromkeys(name for each in times[1] for name in each):
+            was = [each[name] for each in times[0] if name in each] or medians[0]
+            now = [each[name] for each in times[1] if name in each]
+            if SLOW * min(now) > max(*was, *(min(each.values()) for each in times[1])):
+                rows.append({"point": f"the pair {name}", **shared, **_judged_pair(was, now, threshold)})
+    return rows
+
+
+def _seconds_per_byte(run: CommRun, link: str) -> dict[str, float]:
+    """By the names of each pair's ends. It is infinite for a pair that failed."""
+    pairs = run.pairs
+    assert pairs is not None
+    return {
+        " and ".join(sorted(map(run.end_name, (pairs.first[n], pairs.second[n])))): (
+            float(pairs.seconds[n] / pairs.bytes[n]) if pairs.outcome[n] == "ok" else math.inf
+        )
+        for n in np.flatnonzero(pairs.link == link)
+    }
+
+
+def _judged_pair(old: Sequence[float], new: Sequence[float], threshold: float) -> Row:
+    old, new = ([each for each in side if each < math.inf] for side in (old, new))
+    if not (old and new):
+        return {"change": None, "verdict": "no detectable change" if new else "failed", "regression": not new}
+    return _judged(old, new, threshold)
+
+
+def inconclusive(section: Section, threshold: float) -> list[str]:
+    """The points that may have lost more than the threshold, for all that the launches show."""
+    changes, _, unmatched, *_ = section.tables
+    doubtful = [
+        row
+        for row in changes.rows
+        if row["verdict"] == "unconfirmed"
+        or (row.get("change_low") or 0) < -threshold
+        or row.get("new_failures")
     ]
+    return [row["point"] for row in (*doubtful, *(row for row in unmatched.rows if row["only_in"] == "old"))]

@@ -36,6 +36,21 @@ def draw_scaling(lines: Sequence[tuple[Curve, Sequence[Row]]], cutoff: float, fi
     legend_below(figure, handles, labels)
 
 
+def draw_speedup(curve: Curve, rows: Sequence[Row], figure: Any) -> None:
+    """One small panel, which stays legible in a narrow window."""
+    figure.set_size_inches(5.6, 3.3)
+    axes, sizes = figure.subplots(), [row[curve.over] for row in rows]
+    axes.plot(sizes, [n / sizes[0] for n in sizes], **GUIDE, label="ideal")
+    plot_rows(axes, rows, curve.over, "speedup", label="measured")
+    for row in rows[:0:-1][:: -(-len(rows) // 8)]:
+        place = row[curve.over], row["speedup"]
+        axes.annotate(f"{row['efficiency']:.0%}", place, (5, -12), textcoords="offset points", fontsize=9)
+    axes.margins(0.1)
+    doubling_axis(axes, sizes, curve.over)
+    logarithmic_y(axes, "speedup (× the baseline)", base=2)
+    axes.legend(loc="upper left")
+
+
 def boundaries(curve: Curve) -> dict[float, str]:
     """The sizes beyond which the curve reaches into another socket, hyperthreads or another node."""
     last = curve.points[-1]

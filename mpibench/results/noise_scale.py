@@ -27,10 +27,14 @@ def rounded(samples: float) -> str:
     return f"{float(f'{samples:.3g}'):,.10g}"
 
 
+def _students_95(freedom: float) -> float:
+    """Abramowitz and Stegun's 26.7.5, as a rank loads no SciPy. Right to 0.001 from 12 degrees of freedom."""
+    z = 1.64485
+    return z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+
+
 def estimate(norms: GradientNorms) -> NoiseScale | str:
     """Or why there is none. Numerator and denominator are averaged apart, as each is unbiased by itself."""
-    from scipy.special import stdtrit
-
     norms = _finite(norms)
     if (probes := len(norms.step)) < LEAST_PROBES:
         return f"not enough data: {probes} usable probes, and {LEAST_PROBES} are needed. Train for longer"
@@ -41,7 +45,7 @@ def estimate(norms: GradientNorms) -> NoiseScale | str:
     # Differences between neighbours show the scatter of the probes, without the drift of the training.
     changes = np.diff(pairs)
     (of_noise, shared), (_, of_signal) = changes @ changes.T / (2 * (probes - 1) * probes)
-    square = stdtrit(2 * (probes - 1) / 3, 0.95) ** 2
+    square = _students_95(2 * (probes - 1) / 3) ** 2
     # Fieller's interval: the ratios r for which noise − r × signal may be zero.
     a, b, c = signal**2 - square * of_signal, noise * signal - square * shared, noise**2 - square * of_noise
     if min(noise, signal, a, c) <= 0:

@@ -12,6 +12,7 @@ from mpibench.hardware.network import (
     has_rdma,
     interfaces_in_use,
     local_interfaces,
+    rdma_bits_per_second,
 )
 from mpibench.runtime.nccl_log import logged_transports, start_log
 from mpibench.runtime.world import World
@@ -50,6 +51,17 @@ class Connection:
             "interface": ",".join(each.name for each in used) or None,
             "bits_per_second": sum(speeds) if speeds and all(speeds) else None,
         }
+
+    def rated_bits_per_second(self, described: dict[str, Any], world: World) -> float | None:
+        """Collective. Of one card that `describe` found in use. A slower node does not lower it."""
+        transport, names = described["transport"], (described.get("interface") or "").split(",")
+        if self.nodes == 1:
+            return None
+        if "tcp" in transport or "NET/Socket" in transport:
+            speeds = [e.bits_per_second or 0 for e in local_interfaces() if e.physical and e.name in names]
+        else:
+            speeds = [rdma_bits_per_second()]
+        return world.comm.allreduce(max(speeds, default=0), max) or None
 
 
 def find_connection(world: World, asked: str | None, sync: str, gpu: Gpu | None) -> Connection:

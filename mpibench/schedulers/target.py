@@ -30,6 +30,9 @@ class Target(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     cores_per_gpu: Count | None = None
     topology: str | None = None  # a saved listing of one node
 
+    expected_bandwidth: str | None = None  # between nodes: a bandwidth, or a file of measurements
+    expected_node_bandwidth: str | None = None  # inside one
+
     hostfile: str | None = None
     mpi: str | None = None  # whose mpirun it has
     mpirun_options: tuple[str, ...] = ()

@@ -30,6 +30,7 @@ from mpibench.workload.model_file import users_file
 # These decide who pays and what a launch may take, not what it measures. Of a host file, the hosts count;
 # of knobs, those among the options.
 _NOT_IDENTITY = {"account", "qos", "time", "max_time", "memory", "hostfile", "knobs"}
+_NOT_IDENTITY |= {"expected_bandwidth", "expected_node_bandwidth"}  # except for comm
 _LARGEST_HASHED_BYTES = 2**26
 
 
@@ -71,7 +72,7 @@ class Launch:
         module = ["mpibench.other_program" if point.command else "mpibench.train"]
         if comm := point.values.get("comm"):
             module = ["mpibench", "comm", *(["--pairwise=auto"] if comm == "pairs" else [])]
-            module += [f"--max-bytes={most}"] if (most := point.values.get("max_bytes")) else []
+            module += _comm_options(point)
         options, script = option_words(point.options), list[str]()
         if "script" in point.values:
             module, (options, script) = ["mpibench.record"], record_words(point)
@@ -96,6 +97,13 @@ class Launch:
     def needs_login_shell(self) -> bool:
         """`module` is a shell function, which only a login shell is sure to have."""
         return bool(self.point.target.setup or self.point.target.modules)
+
+
+def _comm_options(point: Point) -> list[str]:
+    target = point.target
+    expected = target.expected_node_bandwidth if point.nodes == 1 else target.expected_bandwidth
+    options = {"max-bytes": point.values.get("max_bytes"), "expect": expected}
+    return [f"--{name}={value}" for name, value in options.items() if value]
 
 
 def setup_lines(target: Target) -> list[str]:
@@ -141,7 +149,7 @@ def _stem(point: Point, launcher: Launcher, folder: Path) -> str:
         # A home folder is shared between machines.
         "host": point.machine.is_this_one and socket.gethostname(),
         "allocated_in": None if launcher.submits or not scheduler else scheduler.queue(),
-        **({"max_bytes": most} if "comm" in point.values and (most := point.values.get("max_bytes")) else {}),
+        **({"comm": options} if "comm" in point.values and (options := _comm_options(point)) else {}),
         **({"host_limits": point.host_limits} if point.host_limits else {}),
     }
     name = f"{re.sub(r'[^A-Za-z0-9_-]+', '_', Path(point.model).stem)[:40]}-n{point.ranks}"

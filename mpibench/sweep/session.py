@@ -110,7 +110,7 @@ def _report(launches: Sequence[Launch], folder: Path, clock: Clock, as_json: boo
     show_report(
         Collection.of(results, failures, (), predictions),
         Context(clock),
-        Outputs(as_json, folder / "report.html"),
+        Outputs(as_json, folder / "report.html", summary=True, details=False),
     )
     # That a training does not fit is a finding, unless nothing does.
     too_large = sum(failure.does_not_fit for failure in failures) if results else 0

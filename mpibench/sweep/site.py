@@ -1,5 +1,6 @@
 """A site profile: what a cluster needs in order to run anything, and its kinds of hardware by name."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -50,9 +51,10 @@ def read_site(path: Path | None, overrides: Mapping[str, Any]) -> Site:
     shared, given = _values(file, str(path)), _values(overrides, "the command line")
 
     def target(values: dict[str, Any]) -> Target:
-        # A profile is used from many folders, so a listing beside it comes first.
-        if path and "topology" in values and (beside := path.parent / values["topology"]).is_file():
-            values = values | {"topology": str(beside.absolute())}
+        # A profile is used from many folders, so a file beside it comes first.
+        for key in values.keys() & {"topology", "expected_bandwidth", "expected_node_bandwidth"}:
+            if path and os.path.isfile(beside := path.parent / values[key]):  # noqa: PTH113 (never raises)
+                values = values | {key: str(beside.absolute())}
         return Target(**values | given)
 
     targets = {

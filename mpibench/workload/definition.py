@@ -40,17 +40,17 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     batch_size: Count = 128  # per rank
     lr_scaling: LrScaling = "linear"
     lr_warmup_epochs: NotNegative | None = 1.0  # None is a share of the run
-    lr_warmup_steps: Index | None = None  # instead
     lr_schedule: LrSchedule = "constant"
     optimizer: Optimizer = "sgd"
     momentum: Fraction = 0.9  # Adam's first beta
     beta2: Fraction = 0.999
     weight_decay: NotNegative = 0.0
-    trust_coefficient: Positive | None = None  # of LARS
     clip_norm: NotNegative = 0.0  # 0 is no clipping
     # For a throughput run on GPUs: enough to keep a current one busy, for several seconds.
     gpu_batch_size: Count | None = None
     gpu_steps: Count = GPU_STEPS
+    lr_warmup_steps: Index | None = None  # instead of lr_warmup_epochs
+    trust_coefficient: Positive | None = None  # of LARS
 
     def __post_init__(self) -> None:
         for entry in msgspec.structs.fields(self):

@@ -7,9 +7,9 @@ from tests.support.runs import planted, with_phases, with_ranks
 from tests.support.showcase import comm
 
 
-def measured(ranks=1, batch=100, nodes=1, sync="mpi", cpus="0-1", **phases):
+def measured(ranks=1, batch=100, nodes=1, sync="mpi", cpus="0-1", cores=1, **phases):
     workload = {"gradient_bytes": 10**8, "gradient_elements": [3, 1], "gradient_ready": [0.25, 1]}
-    run = planted(ranks, batch, nodes=nodes, sync=sync, workload=workload, hardware={"cores": 4})
+    run = planted(ranks, batch, nodes=nodes, sync=sync, workload=workload, hardware={"cores": cores})
     return with_phases(with_ranks(run, cpus=cpus), **{"data": 0.05, "compute": 0.9, "update": 0.05} | phases)
 
 
@@ -26,7 +26,7 @@ def test_without_overlap_a_ring_allreduce_is_added_to_the_step(advise):
 
 
 def test_the_backward_pass_hides_what_it_can(advise):
-    # 75 MB leave at 0.45 s and take 0.75 s; the last 25 MB wait for them, and Horovod for its next cycle.
+    # 75 MB leave at 0.45 s and take 0.75 s; the last 25 MB wait for them, and Horovod half a cycle.
     assert steps(advise([measured(sync="horovod"), link()], "--predict-at=2")) == pytest.approx(
         [1.551], rel=1e-3
     )
@@ -40,7 +40,7 @@ def test_horovod_hides_nothing_without_a_cpu_to_spare(advise):
 
 
 def test_links_inside_and_between_nodes_add_up(advise):
-    found = advise([measured(), link(), link(nodes=1, bandwidth=1e9)], "--predict-at=4,8")
+    found = advise([measured(cores=4), link(), link(nodes=1, bandwidth=1e9)], "--predict-at=4,8")
     assert [row["nodes"] for row in found["predictions"]] == [1, 2]
     assert steps(found) == pytest.approx([1.15, 2.15], rel=1e-3)
 
@@ -88,7 +88,9 @@ def test_a_light_model_gains_less_from_a_faster_device(advise):
 
 
 def test_it_declines_to_cross_nodes_on_what_was_measured_within_one(advise):
-    found = advise([measured(), measured(2, communication=0.1), link(nodes=1)], "--predict-at=4,8")
+    found = advise(
+        [measured(cores=4), measured(2, cores=4, communication=0.1), link(nodes=1)], "--predict-at=4,8"
+    )
     assert (
         [row["workers"] for row in found["predictions"]],
         [row["workers"] for row in found["declined"]],
@@ -109,6 +111,9 @@ def test_ambiguous_flags_are_refused(advise, flag, words):
 
 
 def test_a_link_inside_the_node_is_never_taken_to_be_free(advise):
-    found = advise([measured(), link()], "--ranks-per-node=4", "--predict-at=8")
+    found = advise([measured(cores=4), link()], "--ranks-per-node=4", "--predict-at=8")
     assert (found["predictions"], "between the ranks of a node" in found["words"]) == ([], True)
-    assert "room for only 4" in advise([measured(), link()], "--ranks-per-node=8", "--predict-at=16")["words"]
+    assert (
+        "room for only 4"
+        in advise([measured(cores=4), link()], "--ranks-per-node=8", "--predict-at=16")["words"]
+    )

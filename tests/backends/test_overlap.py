@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpibench.backends.buckets import in_buckets, size_for_link
+from mpibench.config.buckets import in_buckets, size_for_link
 from mpibench.workload import pacing
 from tests.support.needs import exhaustive
 

@@ -23,9 +23,9 @@ class Page(html.parser.HTMLParser):
 
 def test_the_table_and_the_json_give_the_same_figures(shell):
     save(shell.folder / "results", planted(1), planted(4, step_seconds=1.25))
-    printed = shell.mpibench("report results").ok().out
+    printed = shell.mpibench("report results --details").ok().out
     assert "fcn5: weak scaling, batch size 100 per rank; steady-state time" in printed
-    assert re.search(r"4 +1 +1 +400 +12\.5 +3,125 +320 +3\.20 +80%", printed)
+    assert re.search(r"4 +1 +1 +400 +12\.5 +3,125 +320 +3\.20", printed)
     row = shell.report("results")["scaling"][1]
     keys = ("model", "ranks", "threads", "repeats", "speedup", "efficiency", "speedup_low")
     assert [row[key] for key in keys] == ["fcn5", 4, 1, 1, pytest.approx(3.2), pytest.approx(0.8), None]

@@ -25,6 +25,10 @@ def show(findings: Sequence[Check], as_json: bool) -> None:
             print(f"{'':<9}{'fix':<11}{finding.fix}", flush=True)
 
 
-def failure_of(findings: Sequence[Check]) -> MpibenchError | None:
-    failed = [finding.check for finding in findings if finding.status == "failed"]
+def failure_of(findings: Sequence[Check], strict: bool = False) -> MpibenchError | None:
+    failed = [
+        finding.check
+        for finding in findings
+        if finding.status == "failed" or (strict and finding.status != "ok")
+    ]
     return MpibenchError(f"{count(len(failed), 'check')} failed: {', '.join(failed)}.") if failed else None

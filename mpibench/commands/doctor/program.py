@@ -23,6 +23,8 @@ from mpibench.base.formatting import bandwidth, count
 from mpibench.base.user_files import user_path
 from mpibench.commands.doctor import builds
 from mpibench.commands.doctor.check import Check, failure_of, show
+from mpibench.commands.doctor.links import check_links
+from mpibench.config.comm import CommSettings
 from mpibench.config.registry import EXCHANGES, HOST_EXCHANGE, without_horovod
 from mpibench.config.settings import Settings
 from mpibench.data.catalogue import SOURCES, open_dataset
@@ -44,17 +46,26 @@ from mpibench.workload.model_file import load_model_file
 _MESSAGE_BYTES = 2**22
 
 
-def run(settings: Settings, startup: Startup, world: World, alone: Sequence[Check], as_json: bool) -> int:
+def run(
+    settings: Settings,
+    startup: Startup,
+    world: World,
+    alone: Sequence[Check],
+    as_json: bool,
+    links: CommSettings,
+) -> int:
     examination = _Checker(settings, startup, world)
     findings = examination.findings
     nodes = world.comm.allreduce(world.node.rank == 0)
     size = f"{count(world.size, 'rank')} on {count(int(nodes), 'node')}"
     findings += [Check("mpi", "ok", f"{mpi_library()}; {size}"), *alone]
     examination.examine()
+    if links.strict or links.expected_from == "--expect":
+        findings += check_links(world, links)
     with world.share_errors():
         if world.rank == 0:
             show(findings, as_json)
-            if error := failure_of(findings):
+            if error := failure_of(findings, links.strict):
                 raise error
     return 0
 

@@ -33,13 +33,17 @@ from mpibench.rank.saving import provenance
 from mpibench.rank.saving.checks import network_warnings
 from mpibench.rank.startup import Startup
 from mpibench.render.progress import Progress
+from mpibench.results.acceptance import judge
 from mpibench.results.comm import CommRun, Pairs, Sizes
 from mpibench.results.destination import check_destination
+from mpibench.results.expectation import LEAST_BYTES, read_expectation
 from mpibench.results.hdf5 import encode
 from mpibench.results.run import Ranks
 from mpibench.runtime.network import find_connection
 from mpibench.runtime.tuning import apply_knobs
 from mpibench.runtime.world import World
+
+_OF_JUDGING = ("expected", "expected_from", "strict")
 
 
 def run(
@@ -67,6 +71,7 @@ def run(
     with world.share_errors():
         sync = _library(settings, gpu, request)
         between = _between(request, ranks)
+        expectation = expectation_settings(request, ranks, between) if world.rank == 0 else {}
     link = find_connection(world, settings.interface, sync, gpu)
     tuning = apply_knobs(settings, startup.tuning, world, placement.cores.threads, link, sync=sync)
     startup.watchdog.stage("measuring links")
@@ -84,10 +89,11 @@ def run(
 
     startup.watchdog.stage("saving", saves=True)
     exchange = link.describe(library.library, world) | {"staged_through_host": library.staged}
+    exchange["rated_bits_per_second"] = link.rated_bits_per_second(exchange, world)
     process_seconds = world.comm.gather(provenance.process_seconds())
     own_warnings = placement.warnings | network_warnings(exchange)
     warnings = {name: text for each in world.comm.allgather(own_warnings) for name, text in each.items()}
-    faults = _faults(collectives, pairs)
+    faults, problems = _faults(collectives, pairs), list[str]()
     with world.share_errors():
         if destination:
             if library.staged:
@@ -96,6 +102,7 @@ def run(
                 )
             ranks.process_seconds[:] = process_seconds
             asked = {name: getattr(settings, name) for name in CommSettings.SETTINGS}
+            measured = {k: v for k, v in msgspec.to_builtins(request).items() if k not in _OF_JUDGING}
             result = CommRun(
                 status="complete",
                 sync=sync,
@@ -106,7 +113,7 @@ def run(
                 ranks=ranks,
                 collectives=collectives,
                 pairs=pairs,
-                settings=asked | msgspec.to_builtins(request) | {"sync": sync, "pairwise": between},
+                settings=asked | measured | expectation | {"sync": sync, "pairwise": between},
                 exchange=exchange,
                 tuning={"situation": str(tuning.situation)} | variables_of(tuning.knobs),
                 software=provenance.software_versions(*EXCHANGES[sync].packages, gpu=gpu)
@@ -118,6 +125,7 @@ def run(
                 flags=warnings | faults,
             )
             show(result, destination.save(encode(result), f"comm-{sync}-n{world.size}"))
+            problems = judge(result).problems
     if "timed_out" in faults:
         # MPI cannot end in order while a call hangs, so rank 0 aborts the world as the others wait here.
         if world.rank == 0:
@@ -126,7 +134,22 @@ def run(
     with world.share_errors():
         if faults:
             raise MpibenchError(f"{faults['wrong_values']}. The result is saved.")
+        if problems and request.strict:
+            raise MpibenchError(f"--strict: {problems[0]}")
     return 0
+
+
+def expectation_settings(request: CommSettings, ranks: Ranks, between: str | None) -> dict[str, object]:
+    across = len(set(ranks.host)) > 1 and between != "ranks"
+    if not (text := request.expected[across]):
+        return {}
+    usable = "allreduce" in request.collectives and request.max_bytes >= LEAST_BYTES
+    if not usable and request.expected_from != "--expect":
+        return {}
+    if "allreduce" not in request.collectives:
+        raise BadInput("--expect is for an allreduce. Add it to --collective.")
+    found = read_expectation(text, request.expected_from, across, request.max_bytes)
+    return {"expected_bytes_per_second": found.bytes_per_second, "expected_from": found.source}
 
 
 def _library(settings: Settings, gpu: Gpu | None, request: CommSettings) -> str:

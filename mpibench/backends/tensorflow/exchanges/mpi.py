@@ -6,9 +6,10 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
-from mpibench.backends.buckets import bucket_bytes, in_buckets
+from mpibench.backends.buckets import bucket_bytes
 from mpibench.backends.mpi_sum import InOrder, Summer
 from mpibench.backends.tensorflow.exchanges import Exchange
+from mpibench.config.buckets import in_buckets
 
 _ALIGNMENT = 64  # TensorFlow adopts an array aligned like this, and copies any other
 

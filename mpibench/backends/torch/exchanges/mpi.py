@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpibench.backends.buckets import bucket_bytes, in_buckets
+from mpibench.backends.buckets import bucket_bytes
 from mpibench.backends.collectives import mpi_call
 from mpibench.backends.gpu_aware_mpi import mpi_reduces_on_gpus
 from mpibench.backends.mpi_sum import InOrder, Summer
 from mpibench.backends.torch.collectives import TensorCollectives
 from mpibench.backends.torch.devices import device_of, module_of
 from mpibench.backends.torch.exchanges import Exchange, gradient_in_memory_order
+from mpibench.config.buckets import in_buckets
 from mpibench.errors import BadInput
 from mpibench.hardware.accelerators.vendor import Gpu
 from mpibench.hardware.network import Interface

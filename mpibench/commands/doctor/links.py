@@ -1,0 +1,33 @@
+"""Checks the link between every two nodes, as `mpibench comm --pairwise` does."""
+
+from typing import Any
+
+from mpibench.backends.collectives import HostCollectives
+from mpibench.commands.doctor.check import Check
+from mpibench.config.comm import CommSettings
+from mpibench.rank.comm.pairwise import measure_pairs
+from mpibench.rank.comm.program import expectation_settings
+from mpibench.results.acceptance import judge
+from mpibench.results.comm import CommRun
+from mpibench.results.run import Ranks
+from mpibench.runtime.network import find_connection
+from mpibench.runtime.world import World
+
+
+def check_links(world: World, request: CommSettings) -> list[Check]:
+    """Collective. Nothing on one node."""
+    ranks = Ranks.from_columns(world.size, {"host": world.comm.allgather(world.host)})
+    if len(set(ranks.host)) < 2:
+        return []
+    with world.share_errors():
+        settings = {"pairwise": "nodes"} | expectation_settings(request, ranks, "nodes")
+    pairs = measure_pairs(HostCollectives(world.comm), world, ranks, "nodes", request, lambda: None)
+    link = find_connection(world, None, "mpi", None)
+    exchange = {"rated_bits_per_second": link.rated_bits_per_second(link.describe("mpi", world), world) or 0}
+    unused: Any = [{}] * 7
+    found = judge(
+        CommRun("complete", "mpi", "cpu", world.size, "", "", ranks, {}, pairs, settings, exchange, *unused)
+    )
+    if found.problems:
+        return [Check("links", "warning", " ".join(found.problems), "mpibench comm --pairwise")]
+    return [Check("links", "ok", " ".join(found.remarks))]

@@ -1,0 +1,28 @@
+"""Which gradients travel together. Training follows these rules, and so does its prediction."""
+
+import math
+from collections.abc import Sequence
+
+LARGE_BYTES = 2**20
+_LATENCIES = 4  # that a bucket's transfer should take, so that the latency is a small part of it
+_SMALLEST_BUCKET_BYTES, LARGEST_BUCKET_BYTES = 2**17, 2**25
+
+
+def size_for_link(latency_seconds: float, bytes_per_second: float, at_once: int) -> int:
+    """A power of two, so that launches mostly agree."""
+    size = 1 << round(math.log2(max(1, _LATENCIES / at_once * latency_seconds * bytes_per_second)))
+    return min(max(_SMALLEST_BUCKET_BYTES, size), LARGEST_BUCKET_BYTES)
+
+
+def in_buckets(sizes: Sequence[int], bucket_bytes: float) -> list[range]:
+    """Neighbours are packed until they fill one. A large gradient travels alone, and so is not copied."""
+    buckets, start, held = [], 0, 0
+    for n, size in enumerate(sizes):
+        if size >= min(bucket_bytes, LARGE_BYTES) and start < n:
+            buckets.append(range(start, n))
+            start, held = n, 0
+        held += size
+        if held >= bucket_bytes or size >= LARGE_BYTES or n == len(sizes) - 1:
+            buckets.append(range(start, n + 1))
+            start, held = n + 1, 0
+    return buckets

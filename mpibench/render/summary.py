@@ -1,0 +1,53 @@
+"""The first screen of a report: its answers, the findings that cost most, and its warnings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mpibench.render.content import Answer, Figure, NextStep, Row, Section, Table
+
+_MOST_ANSWERS, _FEWEST_ANSWERS, _MOST_NEXT_STEPS = 5, 2, 3
+
+
+@dataclass(frozen=True)
+class Summary:
+    answers: Sequence[Answer]
+    next_steps: Sequence[NextStep]
+    warnings: Sequence[str]
+
+    @classmethod
+    def of(cls, sections: Sequence[Section]) -> "Summary":
+        found = ((each.warns, words) for each in sections for words in each.findings)
+        warnings = list(
+            dict.fromkeys(words for warns, words in found if warns or words.startswith("Warning"))
+        )
+        answers = sorted(
+            (answer for each in sections for answer in each.answers), key=lambda each: each.order
+        )
+        for section in sections:  # a study without a question of its own is summed up by its first finding
+            rest = [words for words in section.findings if words not in warnings]
+            if rest and not section.answers and not section.next_steps and len(answers) < _FEWEST_ANSWERS:
+                answers.append(Answer(100, section.title, rest[0], next(iter(section.figures), None)))
+        steps = sorted((step for each in sections for step in each.next_steps), key=lambda step: step.cost)
+        costliest = sorted({step.kind: step for step in steps}.values(), key=lambda step: -step.cost)
+        return cls(answers[:_MOST_ANSWERS], costliest[:_MOST_NEXT_STEPS], warnings)
+
+    @property
+    def figure(self) -> Figure | None:
+        return next((each.figure for each in self.answers if each.figure), None)
+
+    @property
+    def table(self) -> Table | None:
+        return next((each.table for each in self.answers if each.table), None)
+
+    def rows(self) -> dict[str, list[Row]]:
+        """For JSON."""
+        return {
+            "summary": [{"question": each.question, "answer": each.text} for each in self.answers],
+            "next_steps": [
+                {"finding": e.finding, "cost": e.cost, "command": e.command} for e in self.next_steps
+            ],
+        }
+
+
+def finding_rows(sections: Sequence[Section]) -> list[Row]:
+    return [{"study": each.title, "finding": words} for each in sections for words in each.findings]

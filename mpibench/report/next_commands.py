@@ -1,0 +1,38 @@
+"""The commands that a finding suggests, at the size of the launch that it is about."""
+
+import shlex
+
+from mpibench.config.options import option_name
+from mpibench.results.comm import CommRun
+from mpibench.results.run import Run
+
+_RIVALS = {"--batch-size": "--global-batch-size"}
+
+
+def at_its_size(run: Run | CommRun, program: str) -> str:
+    if str(run.scheduler.get("name")).lower() == "slurm":
+        gpus = run.ranks.gpu_number[0] >= 0 and f"--gpus-per-node {-(-run.world_size // run.nodes)} "
+        return f"srun -N {run.nodes} -n {run.world_size} {gpus or ''}{program}"
+    return f"mpirun -n {run.world_size} {program}"
+
+
+def again(run: Run, **changes: object) -> str | None:
+    """Its training with other settings. None if it was not one of `mpibench.train`."""
+    try:
+        words = shlex.split(run.command)
+    except ValueError:
+        return None
+    if "mpibench.train" not in words[:3]:
+        return None
+    added = {option_name(name): value for name, value in changes.items()}
+    dropped = {"--output", "--checkpoint", *added, *(_RIVALS.get(name) for name in added)}
+    kept = [
+        word
+        for before, word in zip(["", *words], words, strict=False)
+        if word.partition("=")[0] not in dropped and before not in dropped
+    ]
+    return at_its_size(run, shlex.join([*kept, *(f"{name}={value}" for name, value in added.items())]))
+
+
+def trace(run: Run) -> str:
+    return shlex.join(["mpibench", "report", str(run.path or "results"), "--trace", "trace.json"])

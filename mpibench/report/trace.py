@@ -1,0 +1,84 @@
+"""One launch as a trace in Chrome's Trace Event Format, with a process for each rank."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpibench.base.formatting import count, valid_text
+from mpibench.errors import BadInput
+from mpibench.render.files import write_file
+from mpibench.report.noise import slow_ranks
+from mpibench.results.run import PHASES, Run
+
+MOST_RANKS, MOST_RANK_STEPS = 4096, 32_768
+_START = '{"displayTimeUnit":"ms","otherData":{"producer":"mpibench"'
+
+
+def write_trace(path: Path, runs: Sequence[Run]) -> str:
+    """Of several launches, it takes one with a straggler, or else the largest. Returns what it shows."""
+    if not (timed := [run for run in runs if run.measured_steps and run.seconds() > 0]):
+        raise BadInput("--trace needs a result with measured steps. Timing tables and `comm` have none.")
+    if path.is_file():  # `--trace *.json` would put a user's own file there
+        with path.open("rb") as file:
+            if file.read(len(_START)) not in (_START.encode(), b""):
+                raise BadInput(f"{path} exists, and --trace did not write it. Give another name.")
+    run = max(timed, key=lambda each: (bool(slow_ranks(each)), each.world_size, each.started))
+    ranks, steps = _window(run)
+    shown = f"steps {steps[0] + 1:,} to {steps[-1] + 1:,} of {count(len(ranks), 'rank')} of {run.name}"
+    events = ",\n".join(json.dumps(each, separators=(",", ":")) for each in _events(run, ranks, steps))
+    write_file(path, f'{_START},"shows":{json.dumps(shown)}}},"traceEvents":[\n{events}\n]}}\n')
+    return shown
+
+
+def _window(run: Run) -> tuple[np.ndarray, np.ndarray]:
+    """If not all fit, the slowest ranks, and the measured steps around the slowest one."""
+    own = sum(np.nan_to_num(run.rank_phase_seconds[phase]) for phase in ("data", "compute"))
+    ranks = np.sort(np.argsort(-np.asarray(own), kind="stable")[:MOST_RANKS])
+    measured, room = np.flatnonzero(~run.steps.warmup), MOST_RANK_STEPS // len(ranks)
+    slowest = int(np.argmax(np.nan_to_num(run.steps.seconds[0, measured])))
+    first = max(0, min(slowest - room // 2, len(measured) - room))
+    return ranks, measured[first : first + room]
+
+
+def _edges(run: Run, ranks: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """[ranks, steps, 6] in whole µs: when each step and its phases begin, when the last ends, and the step.
+
+    Nodes' clocks differ by more than a phase lasts, so none is used. All ranks leave a step's exchange
+    together, and that moment aligns them.
+    """
+    cells = np.ix_(ranks, steps)
+    lengths = [
+        np.clip(np.nan_to_num(getattr(run.steps, name)[cells].astype(float)), 0, None)
+        for name in (*PHASES, "seconds")
+    ]
+    within = np.cumsum([0 * lengths[0], *lengths[:-1]], axis=0)
+    within = np.rint(1e6 * np.stack([*within, np.maximum(within[-1], lengths[-1])], axis=-1)).astype(np.int64)
+    whole, exchanged = within[..., -1], within[..., PHASES.index("sync") + 1]
+    if run.sync == "none" or np.isnan(run.steps.sync[cells]).all():  # the ranks only began together
+        return np.asarray(within + (np.cumsum(whole, axis=1) - whole)[..., None])
+    after = np.pad((whole - exchanged)[:, :-1], [(0, 0), (1, 0)])
+    return np.asarray(within + (np.cumsum((after + exchanged).max(axis=0)) - exchanged)[..., None])
+
+
+def _events(run: Run, ranks: np.ndarray, steps: np.ndarray) -> Iterator[dict[str, Any]]:
+    slow = {each.rank for each in slow_ranks(run)}
+    for rank, own in zip(ranks.tolist(), _edges(run, ranks, steps).tolist(), strict=True):
+        track = {"pid": rank + 1, "tid": rank + 1}  # Perfetto takes 0 for the kernel's idle task
+        name = valid_text(f"rank {rank} on {run.ranks.host[rank]}") + " (straggler)" * (rank in slow)
+        yield {"ph": "M", "name": "process_name", **track, "args": {"name": name}}
+        yield {"ph": "M", "name": "process_sort_index", **track, "args": {"sort_index": rank}}
+        for step, edges in zip(steps.tolist(), own, strict=True):
+            yield {
+                "ph": "X",
+                "name": "step",
+                **track,
+                "ts": edges[0],
+                "dur": edges[-1] - edges[0],
+                "args": {"step": step + 1},
+            }
+            for phase, begin, end in zip(PHASES, edges, edges[1:], strict=False):
+                if end > begin:
+                    yield {"ph": "X", "name": phase, **track, "ts": begin, "dur": end - begin}

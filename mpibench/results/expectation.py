@@ -1,0 +1,75 @@
+"""The bandwidth that a link should have, and where that figure comes from."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpibench.base.user_files import user_path
+from mpibench.config.question import bandwidth
+from mpibench.errors import BadInput
+from mpibench.results.comm import CommRun, bus_factor
+from mpibench.results.hdf5 import read_result
+from mpibench.results.link_logs import is_link_log, read_link_log
+
+OF_EXPECTED, OF_RATED = 0.8, 0.5  # the least share that passes. One process seldom fills a fast card
+LEAST_BYTES = 2**20  # a smaller message shows the latency instead
+
+
+@dataclass(frozen=True)
+class Expectation:
+    bytes_per_second: float  # as a bus bandwidth
+    source: str
+    least_share: float = OF_EXPECTED
+
+    @classmethod
+    def of(cls, run: CommRun) -> "Expectation | None":
+        """What the launch was told, or else the rated speed of the network card."""
+        if (told := run.settings.get("expected_bytes_per_second", 0)) > 0:
+            return cls(told, str(run.settings.get("expected_from")))
+        if (rated := run.exchange.get("rated_bits_per_second", 0)) > 0 and run.settings.get(
+            "pairwise"
+        ) != "ranks":
+            return cls(rated / 8, "the network card's rated speed", OF_RATED)
+        return None
+
+
+def read_expectation(text: str, source: str, across_nodes: bool, size_bytes: int) -> Expectation:
+    """`text` is a bandwidth, or a file of earlier measurements. `size_bytes` will be measured."""
+    if size_bytes < LEAST_BYTES:
+        raise BadInput(f"{source} needs --max-bytes 1M or more, as smaller messages do not show a bandwidth.")
+    if not os.path.exists(path := user_path(text)):  # noqa: PTH110 (never raises)
+        try:
+            if rate := bandwidth(text).bytes_per_second:
+                return Expectation(rate, source)
+        except argparse.ArgumentTypeError:
+            pass
+        raise BadInput(
+            f"{source} takes a bandwidth such as 100Gbit or 12.5GB/s, or a file, not '{text[:200]}'."
+        )
+    earlier = [
+        run
+        for run in (read_link_log(path) if path.is_file() and is_link_log(path) else [read_result(path)])
+        if isinstance(run, CommRun)
+        and "allreduce" in run.collectives
+        and run.world_size > 1
+        and "wrong_values" not in run.flags
+        if not run.has_layout or (run.nodes > 1) == across_nodes
+    ]
+    if not earlier:
+        where = "between nodes" if across_nodes else "inside a node"
+        raise BadInput(
+            f"{path} has no sound allreduce {where}, with a known number of ranks, to compare with."
+        )
+    return Expectation(_bus_bandwidth(earlier, size_bytes), path.name)
+
+
+def _bus_bandwidth(runs: Sequence[CommRun], size_bytes: int) -> float:
+    found = []
+    for run in runs:
+        sizes = run.collectives["allreduce"]
+        each = sizes.bytes / sizes.seconds * bus_factor("allreduce", run.world_size)
+        found.append(np.interp(np.log(size_bytes), np.log(sizes.bytes), each))
+    return float(np.median(found))

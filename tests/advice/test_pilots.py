@@ -1,0 +1,83 @@
+"""`mpibench sweep --predict`."""
+
+import json
+
+import pytest
+
+from mpibench import api
+from mpibench.advice.pilots import pilots_for
+from mpibench.cli import main
+from mpibench.errors import BadInput
+from tests.advice.test_step_model import link, measured
+from tests.support.runs import save
+
+
+@pytest.mark.parametrize(("nodes", "per_node"), [(1, 8), (2, 1), (2, 4), (16, 1), (3, 4), (64, 8)])
+def test_no_launch_is_larger_than_two_nodes_or_an_eighth(nodes, per_node):
+    ranks = nodes * per_node
+    pilots = pilots_for(ranks, nodes, per_node, None)
+    assert all(each.nodes <= 2 or each.ranks <= ranks / 8 for each in pilots)
+    assert all(each.is_comm or each.ranks < ranks for each in pilots)
+    assert any(each.is_comm and (each.nodes > 1) == (nodes > 1) for each in pilots)
+
+
+def test_it_predicts_resumes_and_is_later_set_beside_the_truth(slurm):
+    training = (
+        "--launcher srun --model paced --size layers=3,mib=1,seconds=0.05 --sync mpi --threads 1 --steps 10"
+    )
+    training += " --ranks-per-node 1 --repeats 1 --output study --json"
+    found = json.loads(slurm.mpibench("sweep --predict 16 --budget 10min", training).ok().out)
+    (row,) = found["predictions"]
+    assert (row["workers"], row["nodes"], row["status"], row["step_seconds"] > 0.05) == (
+        16,
+        16,
+        "predicted",
+        True,
+    )
+    assert "measured ready times" in found["backtests"][0]["method"]
+    assert found["next_measurements"]
+    results = sorted((slurm.folder / "study").glob("*.h5"))
+    assert [each.name.split("-")[:2] for each in results] == [
+        ["comm", "n2"],
+        ["paced", "n1"],
+        ["paced", "n2"],
+    ]
+
+    (early,) = json.loads(slurm.mpibench("sweep --predict 2 --budget 1s", training).ok().out)["predictions"]
+    assert (
+        sorted((slurm.folder / "study").glob("*.h5")) == results
+    )  # with no time left, it reuses what there is
+    (checked,) = slurm.report("study")["checked_predictions"]
+    assert (checked["ranks"], checked["predicted_step_seconds"]) == (2, pytest.approx(early["step_seconds"]))
+    assert checked["error"] == pytest.approx(early["step_seconds"] / checked["step_seconds"] - 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--predict 16 --ranks 2", "leave out --ranks"),
+        ("--predict 16 --sync mpi,ddp", "one training"),
+        ("--predict 16 --detach", "leave out --detach"),
+        ("--predict 1", "2 ranks or more"),
+        ("--budget 5min --ranks 2", "--predict"),
+    ],
+)
+def test_what_it_cannot_plan_is_refused(capsys, options, words):
+    assert main(["sweep", "--launcher=mpirun", *options.split()]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_a_damaged_prediction_is_named_and_the_report_goes_on(tmp_path):
+    (save(tmp_path, measured()) / "x.predicted.json").write_text('{"format_version": 1, "ranks": -1}')
+    assert "x.predicted.json is damaged" in api.report(tmp_path).skipped[0]
+
+
+def test_advice_in_python_is_that_of_the_command(advise, tmp_path):
+    runs = [measured(), link()]
+    own = api.advise(
+        save(tmp_path / "own", *runs), predict_at=[2, 4], ranks_per_node=1, epochs=3, deadline="2h"
+    )
+    typed = advise(runs, "--predict-at=2,4", "--ranks-per-node=1", "--epochs=3", "--deadline=2h")
+    assert own.tables["predictions"] == typed["predictions"] != []
+    with pytest.raises(BadInput, match="whole number"):
+        api.advise(tmp_path / "own", predict_at=2.5)
