@@ -1,5 +1,6 @@
 """mpibench.train at each of LINK_RATES. Each argument is one run's options, in which {rate} is filled in."""
 
+import os
 import sys
 
 from link_rates import each_rate
@@ -10,3 +11,6 @@ for rate in each_rate():
     for options in sys.argv[1:]:
         if code := main(options.replace("{rate}", rate).split()):
             sys.exit(code)
+        os.environ.pop(
+            "OMPI_MCA_osc", None
+        )  # Horovod sets it, and the next run would record it as the user's

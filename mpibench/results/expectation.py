@@ -29,9 +29,8 @@ class Expectation:
         """What the launch was told, or else the rated speed of the network card."""
         if (told := run.settings.get("expected_bytes_per_second", 0)) > 0:
             return cls(told, str(run.settings.get("expected_from")))
-        if (rated := run.exchange.get("rated_bits_per_second", 0)) > 0 and run.settings.get(
-            "pairwise"
-        ) != "ranks":
+        rated = run.exchange.get("rated_bits_per_second") or 0
+        if rated > 0 and run.settings.get("pairwise") != "ranks":
             return cls(rated / 8, "the network card's rated speed", OF_RATED)
         return None
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 
 from mpibench import errors
-from mpibench.commands.comm import acceptance_options, add_acceptance_options
+from mpibench.commands.acceptance_options import acceptance_options, add_acceptance_options
 from mpibench.commands.doctor.check import Check, failure_of, show
 from mpibench.config.arguments import Parser
 from mpibench.config.comm import CommSettings

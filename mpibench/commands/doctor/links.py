@@ -23,7 +23,7 @@ def check_links(world: World, request: CommSettings) -> list[Check]:
         settings = {"pairwise": "nodes"} | expectation_settings(request, ranks, "nodes")
     pairs = measure_pairs(HostCollectives(world.comm), world, ranks, "nodes", request, lambda: None)
     link = find_connection(world, None, "mpi", None)
-    exchange = {"rated_bits_per_second": link.rated_bits_per_second(link.describe("mpi", world), world) or 0}
+    exchange = {"rated_bits_per_second": link.rated_bits_per_second(link.describe("mpi", world), world)}
     unused: Any = [{}] * 7
     found = judge(
         CommRun("complete", "mpi", "cpu", world.size, "", "", ranks, {}, pairs, settings, exchange, *unused)
