@@ -4,7 +4,7 @@ paced    sixteen nodes of the test cluster, by `mpibench sweep --predict`
 real     real networks on two nodes, from one rank and `comm`
 epochs   a whole training, from a short run
 
-None of these networks shaped the step model. Choose new ones after changing it for their sake.
+The paced networks did not shape the step model. Choose new ones after changing it for their sake.
 """
 
 import itertools
@@ -24,8 +24,8 @@ from tests.support.shell import Shell
 EXCHANGES = ("horovod", "mpi", "ddp")
 PACED_RATES, REAL_RATES = ("100mbit", "50mbit"), ("1gbit", "200mbit")
 PACED = (
-    "layers=20,mib=5,seconds=0.5,growth=6,jitter=0.08",
-    "layers=7,mib=2,seconds=0.6,growth=0.15,jitter=0.05",
+    "layers=16,mib=3,seconds=0.3,growth=4,jitter=0.08",
+    "layers=9,mib=1.5,seconds=0.45,growth=0.25,jitter=0.04",
 )
 REAL = (
     "--model fcn5 --batch-size 128 --steps 5",

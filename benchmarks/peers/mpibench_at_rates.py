@@ -7,10 +7,10 @@ from link_rates import each_rate
 
 from mpibench.train import main
 
+before = set(os.environ)
 for rate in each_rate():
     for options in sys.argv[1:]:
         if code := main(options.replace("{rate}", rate).split()):
             sys.exit(code)
-        os.environ.pop(
-            "OMPI_MCA_osc", None
-        )  # Horovod sets it, and the next run would record it as the user's
+        for name in os.environ.keys() - before:  # the next run would record them as the user's
+            del os.environ[name]

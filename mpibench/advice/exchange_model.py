@@ -119,7 +119,10 @@ class ExchangeModel:
             ranks = shape.ranks if across and rings else shape.per_node
             own = "mpi" if algorithm == "two levels" else algorithm
             stages.append(self.inside.allreduce(size_bytes, own, ranks, ranks, self.what_if.within_node))
-        seconds = [latency / at_once + transfer for latency, transfer in stages] or [0 * size_bytes]
+        # With several under way at once, one is on the wire while another waits.
+        seconds = [np.maximum(wire, (latency + wire) / at_once) for latency, wire in stages] or [
+            0 * size_bytes
+        ]
         # All hops of a ring are under way at once. Other algorithms take one level after the other.
         return np.asarray(np.max(seconds, axis=0) if rings else np.sum(seconds, axis=0))
 

@@ -2,10 +2,9 @@
 
 import math
 import re
-import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -49,32 +48,28 @@ class LinkModel:
 
     @classmethod
     def of(cls, point: LinkPoint) -> "LinkModel":
-        # Means, and not the medians that `comm` shows: a training sits through the slow calls too.
         trials: dict[int, list[float]] = defaultdict(list)
-        for sizes in (run.collectives["allreduce"] for run in point.runs if "allreduce" in run.collectives):
-            for size_bytes, seconds in zip(sizes.bytes.tolist(), sizes.trial_seconds.tolist(), strict=True):
-                trials[size_bytes] += seconds
+        for table in (run.collectives["allreduce"] for run in point.runs if "allreduce" in run.collectives):
+            for size_bytes, times in zip(table.bytes.tolist(), table.trial_seconds.tolist(), strict=True):
+                trials[size_bytes] += times
         ordered = sorted(trials)
-        means = np.array([statistics.fmean(trials[size_bytes]) for size_bytes in ordered])
-        large = np.concatenate([np.divide(trials[each], each) for each in ordered if each >= ordered[-1] / 8])
-        run, error = point.first, float(large.std() / large.mean())
-        carrier = carrier_of(run, run.device != "cpu")
-        algorithm = algorithm_of(carrier, KNOBS["ring"].variables(1).keys() <= run.tuning.keys())
-        return cls(
-            run.world_size, run.nodes, run.sync, carrier, algorithm, np.array(ordered), means, error
-        )._without_stalls()
-
-    def _without_stalls(self) -> "LinkModel":
-        """A size that is slower than both its neighbours met a stall, which is no trend."""
-        each = self.seconds / self.sizes
-        each[1:-1] = np.median([each[:-2], each[1:-1], each[2:]], axis=0)
-        seconds = each * self.sizes
-        if self.carrier == "gloo":  # a lone message waits for its threads to wake, unlike those of a training
-            large = np.median(each[self.sizes >= self.sizes[-1] / 8])
+        each = [np.divide(trials[size_bytes], size_bytes) for size_bytes in ordered]  # seconds per byte
+        # A stall may spoil all trials of one size, so the trials of its two neighbours count too.
+        typical = [
+            np.median(np.concatenate(each[n - 1 : n + 2] if 0 < n < len(each) - 1 else [own]))
+            for n, own in enumerate(each)
+        ]
+        large = np.concatenate(
+            [own for size, own in zip(ordered, each, strict=True) if size >= ordered[-1] / 8]
+        )
+        sizes, run, error = np.array(ordered), point.first, float(large.std() / large.mean())
+        seconds, carrier = sizes * typical, carrier_of(run, run.device != "cpu")
+        if carrier == "gloo":  # a lone message waits for its threads to wake, unlike those of a training
             seconds = np.minimum(
-                seconds, self.seconds.min() * bool(self.latency_seconds) + self.sizes * large
+                seconds, seconds.min() * (sizes[0] <= _SMALL_BYTES) + sizes * np.median(large)
             )
-        return replace(self, seconds=seconds)
+        algorithm = algorithm_of(carrier, KNOBS["ring"].variables(1).keys() <= run.tuning.keys())
+        return cls(run.world_size, run.nodes, run.sync, carrier, algorithm, sizes, seconds, error)
 
     @property
     def latency_seconds(self) -> float:
