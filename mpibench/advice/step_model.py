@@ -143,6 +143,8 @@ class StepModel:
         slowness = 1.0
         if _crosses_alike(point, shape):
             factor_error = self._message_error(shape) if self._links(shape) or _own_link(point) else 100
+            # A training cannot send faster than its own library did with nothing else to do.
+            least = 0 if self._measured_alike(shape) else -8
             overhead_error = _OVERHEAD_ERROR * sum(measured.values())
 
             def surprise(logarithm: float) -> float:
@@ -151,7 +153,7 @@ class StepModel:
 
             from scipy.optimize import minimize_scalar
 
-            slowness = math.exp(minimize_scalar(surprise, bounds=(-8, 8), options={"xatol": 1e-4}).x)
+            slowness = math.exp(minimize_scalar(surprise, bounds=(least, 8), options={"xatol": 1e-4}).x)
         compute = measured["compute"] * Stragglers.of(point.runs).slowest(point.ranks)
         return slowness, measured["communication"] - _exposed(exchange, compute, slowness)
 
@@ -171,9 +173,13 @@ class StepModel:
         point = self._anchor(shape)[0]
         if not (links := self._links(shape)):
             return 2 * _SAME_LIBRARY if _own_link(point) else _INFERRED
-        link, run = nearest_link(links, shape.ranks), point.first
-        same = link.carrier == carrier_of(run, run.on_gpus) and not exchange_kind(run.sync).shards
-        return math.hypot(_SAME_LIBRARY if same else _OTHER_LIBRARY, link.error)
+        library = _SAME_LIBRARY if self._measured_alike(shape) else _OTHER_LIBRARY
+        return math.hypot(library, nearest_link(links, shape.ranks).error)
+
+    def _measured_alike(self, shape: Shape) -> bool:
+        run, links = self._anchor(shape)[0].first, self._links(shape)
+        carrier = links and nearest_link(links, shape.ranks).carrier
+        return carrier == carrier_of(run, run.on_gpus) and not exchange_kind(run.sync).shards
 
     def _links(self, shape: Shape) -> Links:
         return self.network if shape.nodes > 1 else self.inside
