@@ -153,8 +153,8 @@ def _figures(advice: Advice, recommendations: Sequence[Recommendation], question
             panels[forecast.series.curve.model, forecast.series.curve.over].append(forecast)
     predictions = [
         Figure(
-            f"{model}: hollow points are predictions, and the band is their 90% interval. A question "
-            "mark shows a size that is too far from the measured ones to trust.",
+            f"{model}: measured and predicted scaling. Hollow points are predictions, and the band is their "
+            "90% interval. A question mark shows a size that is too far from the measured ones to trust.",
             partial(plots.draw_predictions, forecasts[start : start + 6], question.what_if),
         )
         for (model, _), forecasts in panels.items()

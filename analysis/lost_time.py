@@ -109,10 +109,11 @@ def study(context: Context) -> Section | None:
         for part in PARTS
         if rows[-1][part] > _WORTH_A_STEP * rows[-1]["step_seconds"] and rows[-1]["gap_share"] > _WORTH_A_STEP
     ]
+    in_a_gap = {step.kind for step in next_steps}
     next_steps += [
         _next_step(curve, point, row["bottleneck"], _bottleneck_share(row), bool(context.comms))
         for (curve, point), row in zip((each for each in points if id(each[1]) in parts), steps, strict=True)
-        if row["bottleneck"]
+        if row["bottleneck"] and row["bottleneck"] not in in_a_gap  # or it would have two figures
     ]
     return Section(
         "Where the time went",

@@ -24,8 +24,8 @@ from tests.support.shell import Shell
 EXCHANGES = ("horovod", "mpi", "ddp")
 PACED_RATES, REAL_RATES = ("100mbit", "50mbit"), ("1gbit", "200mbit")
 PACED = (
-    "layers=16,mib=3,seconds=0.3,growth=4,jitter=0.08",
-    "layers=9,mib=1.5,seconds=0.45,growth=0.25,jitter=0.04",
+    "layers=14,mib=2.5,seconds=0.35,growth=3,jitter=0.06",
+    "layers=6,mib=1.8,seconds=0.4,growth=0.4,jitter=0.03",
 )
 REAL = (
     "--model fcn5 --batch-size 128 --steps 5",

@@ -88,7 +88,7 @@ def _part(
     paragraphs = [_method(forecast)]
     if predicted := any(row["status"] != "measured" for row in rows):
         notes.append("Rows marked as predicted were not measured. Their brackets show 90% intervals.")
-        paragraphs.append(f"The predictions rest on {series.method}.")
+        paragraphs.append(f"The predictions rest on {series.method}.".replace("`", ""))
     shown = [
         each
         for each in forecast.asked

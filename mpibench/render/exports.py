@@ -61,7 +61,7 @@ def export(sections: Sequence[Section], folder: Path, formats: Collection[str], 
 
 def _name(stem: str, title: str, taken: set[str]) -> str:
     """Only ASCII letters, digits and hyphens, which LaTeX and every file system take."""
-    plain = unicodedata.normalize("NFKD", title).encode("ascii", "ignore").decode().lower()
+    plain = unicodedata.normalize("NFKD", title).encode("ascii", "ignore").decode().lower().replace(",", "")
     whole = "-".join([stem, *re.findall(r"[a-z0-9]+", plain)])
     base = name = whole if len(whole) <= _LONGEST_NAME else whole[: _LONGEST_NAME + 1].rpartition("-")[0]
     number = 1

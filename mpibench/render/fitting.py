@@ -1,8 +1,9 @@
 """Fits a table into a terminal's width without breaking a word."""
 
 import re
+import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rich.cells import cell_len
 
@@ -29,7 +30,7 @@ def fit(columns: Sequence[tuple[str, Sequence[str], bool]], width: int) -> list[
     for stacked, text_width in [(False, width), *((s, each) for each in _TEXT_WIDTHS for s in (False, True))]:
         laid = [_laid(*column, stacked, text_width, width // 2) for column in columns]
         if _width(laid) <= width:
-            return [laid]
+            return [_with_lower_headings(laid, width)]
     laid = [_laid(*column, True, _TEXT_WIDTHS[-2], width // 2 - GAP) for column in columns]
     keys = laid[:1]
     for column in laid[1:3]:
@@ -40,7 +41,18 @@ def fit(columns: Sequence[tuple[str, Sequence[str], bool]], width: int) -> list[
         if _width([*blocks[-1], column]) > width:
             blocks.append(list(keys))
         blocks[-1].append(column)
-    return blocks
+    return [_with_lower_headings(block, width) for block in blocks]
+
+
+def _with_lower_headings(columns: list[Laid], width: int) -> list[Laid]:
+    """The room that is left goes to the tallest heading, a character at a time."""
+    for _ in range(width - _width(columns)):
+        heights = [len(textwrap.wrap(each.heading, each.width)) for each in columns]
+        if max(heights) <= 1:
+            break
+        tallest = heights.index(max(heights))
+        columns[tallest] = replace(columns[tallest], width=columns[tallest].width + 1)
+    return columns
 
 
 def _laid(

@@ -90,7 +90,11 @@ def print_sections(sections: Sequence[Section], with_listings: bool = False) -> 
             _print_sentence(title, "bold")
             print(*map(sanitize, listing.split("\n")), sep="\n")
     for finding in dict.fromkeys(finding for section in sections for finding in section.findings):
-        _print_sentence(f"- {finding}")  # last, so that they stay in view
+        # They come last, so that they stay in view.
+        if _has_margin():
+            _print_wrapped(finding, "- ")
+        else:
+            _print_sentence(f"- {finding}")
 
 
 def print_table(table: Table) -> None:

@@ -64,10 +64,13 @@ def _edges(run: Run, ranks: np.ndarray, steps: np.ndarray) -> np.ndarray:
 
 
 def _events(run: Run, ranks: np.ndarray, steps: np.ndarray) -> Iterator[dict[str, Any]]:
+    digits = len(str(run.world_size - 1))  # Perfetto sorts by name
     slow = {each.rank for each in slow_ranks(run)}
     for rank, own in zip(ranks.tolist(), _edges(run, ranks, steps).tolist(), strict=True):
         track = {"pid": rank + 1, "tid": rank + 1}  # Perfetto takes 0 for the kernel's idle task
-        name = valid_text(f"rank {rank} on {run.ranks.host[rank]}") + " (straggler)" * (rank in slow)
+        name = valid_text(f"rank {rank:0{digits}} on {run.ranks.host[rank]}") + " (straggler)" * (
+            rank in slow
+        )
         yield {"ph": "M", "name": "process_name", **track, "args": {"name": name}}
         yield {"ph": "M", "name": "process_sort_index", **track, "args": {"sort_index": rank}}
         for step, edges in zip(steps.tolist(), own, strict=True):

@@ -23,6 +23,7 @@ LAYOUT_HINT = "Add a line such as `# ranks=64 nodes=8` at its top"
 
 _SIGNATURE = re.compile(rb"# OSU |#[ \t]+(?:size|bytes)[ \t][^\n]{0,200}algbw[ \t]+busbw|# nThread \d")
 _LAUNCHERS_LABEL = re.compile(r"\s*+(?:\d++: |\[[\d,]++\]\s?<stdout>:)?\s*+")
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _RANK = re.compile(r"#\s+Rank\s+(\d{1,7})\s.{0,60}? on\s+(\S+)\s+device\s+\d+\s+\[\S+\]\s*(.*)")
 _LAYOUT = re.compile(r"#\s*ranks\s*[=:]\s*(\d{1,9})[\s,;]+nodes\s*[=:]\s*(\d{1,9})\s*", re.IGNORECASE)
 _COLLECTIVES = {"allreduce": "allreduce", "allgather": "allgather", "reducescatter": "reduce_scatter"}
@@ -63,14 +64,15 @@ def read_link_log(path: Path) -> list[CommRun]:
         except BadInput as error:  # a script often runs all the programs into one file
             refusals.append(error)
     if not found:
-        raise refusals[0] if refusals else BadInput(f"{path} has no measured times. Did the test fail?")
+        cause = "has no measured times under a table's heading. The test failed, or the heading is damaged"
+        raise refusals[0] if refusals else BadInput(f"{path} {cause}.")
     return found
 
 
 def _tests(lines: Sequence[str]) -> list[_Test]:
     tests = [test := _Test()]
     for whole in lines:
-        line = _LAUNCHERS_LABEL.sub("", whole[:1000], count=1).rstrip()
+        line = _LAUNCHERS_LABEL.sub("", _COLOURS.sub("", whole[:1000]), count=1).rstrip()
         words = line.lstrip("#").split()
         is_header = line[:1] == "#" and (words[:1] == ["Size"] or {"algbw", "busbw"} <= set(words))
         begins = re.match(r"# (OSU |nThread |nccl-tests |Collective test starting)", line)

@@ -57,6 +57,7 @@ def rows(found):
         "".join(f"  0: {line}\n" for line in NEW.splitlines()),
         "".join(f"[1,0]<stdout>:{line}\n" for line in NEW.splitlines()),
         "# ranks=4 nodes=2\n" + OSU,
+        NEW.replace("algbw", "\x1b[1malgbw\x1b[0m"),
         NEW + NEW,
     ],
 )

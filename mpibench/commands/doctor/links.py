@@ -6,7 +6,7 @@ from mpibench.backends.collectives import HostCollectives
 from mpibench.commands.doctor.check import Check
 from mpibench.config.comm import CommSettings
 from mpibench.rank.comm.pairwise import measure_pairs
-from mpibench.rank.comm.program import expectation_settings
+from mpibench.rank.comm.program import expectation_settings, least_of
 from mpibench.results.acceptance import judge
 from mpibench.results.comm import CommRun
 from mpibench.results.run import Ranks
@@ -21,7 +21,9 @@ def check_links(world: World, request: CommSettings) -> list[Check]:
         return []
     with world.share_errors():
         settings = {"pairwise": "nodes"} | expectation_settings(request, ranks, "nodes")
-    pairs = measure_pairs(HostCollectives(world.comm), world, ranks, "nodes", request, lambda: None)
+    pairs = measure_pairs(
+        HostCollectives(world.comm), world, ranks, "nodes", request, lambda: None, least_of(settings, world)
+    )
     link = find_connection(world, None, "mpi", None)
     exchange = {"rated_bits_per_second": link.rated_bits_per_second(link.describe("mpi", world), world)}
     unused: Any = [{}] * 7

@@ -67,8 +67,9 @@ def measure_pairs(
     between: str,
     request: CommSettings,
     advance: Callable[[], None],
+    least_bytes_per_second: float = 0,
 ) -> Pairs:
-    """Collective. A pair that looks slow is measured again alone, beside a good one as its control.
+    """Collective. A pair that looks slow, or misses the expectation, is measured again beside a good one.
 
     Pairs of one round may share a link, and the whole machine may have had a slow period.
     """
@@ -95,17 +96,23 @@ def measure_pairs(
         outcomes |= play(pairs)
         advance()
     first_pass = table()
-    doubtful = sorted(np.flatnonzero(first_pass.slow()), key=lambda n: -first_pass.seconds[n])
-    pairs = sorted(outcomes)
+    longest = size / least_bytes_per_second if least_bytes_per_second else math.inf
+    slow, pairs, missed = first_pass.slow(), sorted(outcomes), 0
+    doubtful = sorted(
+        np.flatnonzero(slow | (first_pass.seconds > longest)), key=lambda n: -first_pass.seconds[n]
+    )
     for n in doubtful[:_MOST_RECHECKS]:
+        if missed > 1 and not slow[n]:  # the verdict is clear, and the whole network may be slow
+            continue
         control = pairs[
             int(np.nanargmin(np.where(first_pass.link == first_pass.link[n], first_pass.seconds, np.nan)))
         ]
         for _ in range(_RETRIES):
             again, beside = (play([pair])[pair] for pair in (pairs[n], control))
             outcomes[pairs[n]] = again._replace(control_seconds=beside.seconds)
-            if not beside.seconds / again.seconds < SLOW:
+            if not (beside.seconds / again.seconds < SLOW or again.seconds > longest):
                 break
+        missed += again.seconds > longest
     return table()
 
 

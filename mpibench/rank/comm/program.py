@@ -3,9 +3,10 @@
 import gc
 import shlex
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -36,7 +37,7 @@ from mpibench.render.progress import Progress
 from mpibench.results.acceptance import judge
 from mpibench.results.comm import CommRun, Pairs, Sizes
 from mpibench.results.destination import check_destination
-from mpibench.results.expectation import LEAST_BYTES, read_expectation
+from mpibench.results.expectation import LEAST_BYTES, OF_EXPECTED, read_expectation
 from mpibench.results.hdf5 import encode
 from mpibench.results.run import Ranks
 from mpibench.runtime.network import find_connection
@@ -83,7 +84,9 @@ def run(
     collectives, pairs = {}, None
     if between:
         with _progress(world, len(plan_rounds(ranks, between)[0])) as advance:
-            pairs = measure_pairs(library, world, ranks, between, request, advance)
+            pairs = measure_pairs(
+                library, world, ranks, between, request, advance, least_of(expectation, world)
+            )
     else:
         collectives = _over_sizes(library, world, request)
 
@@ -137,6 +140,11 @@ def run(
         if problems and request.strict:
             raise MpibenchError(f"--strict: {problems[0]}")
     return 0
+
+
+def least_of(expectation: Mapping[str, Any], world: World) -> float:
+    """Collective. The bandwidth that meets rank 0's expectation."""
+    return float(OF_EXPECTED * world.comm.bcast(expectation.get("expected_bytes_per_second", 0)))
 
 
 def expectation_settings(request: CommSettings, ranks: Ranks, between: str | None) -> dict[str, object]:
