@@ -91,7 +91,7 @@ def print_sections(sections: Sequence[Section], with_listings: bool = False) -> 
             print(*map(sanitize, listing.split("\n")), sep="\n")
     for finding in dict.fromkeys(finding for section in sections for finding in section.findings):
         # They come last, so that they stay in view.
-        if _has_margin():
+        if _is_terminal():
             _print_wrapped(finding, "- ")
         else:
             _print_sentence(f"- {finding}")
@@ -125,7 +125,7 @@ def _print_grid(table: Table, indent: int = 0) -> None:
 
 def _print_sentence(text: str, style: str | None = None) -> None:
     """In a log it stays one line, which can be searched for."""
-    console().print(sanitize(text), style=style, soft_wrap=not _has_margin())
+    console().print(sanitize(text), style=style, soft_wrap=not _is_terminal())
 
 
 def _print_wrapped(text: str, first: str) -> None:
@@ -134,13 +134,16 @@ def _print_wrapped(text: str, first: str) -> None:
     print(textwrap.fill(sanitize(text), width, break_long_words=False, break_on_hyphens=False, **options))
 
 
-def _has_margin() -> bool:
-    return sys.stdout.isatty() or "COLUMNS" in os.environ
+def _is_terminal() -> bool:
+    return sys.stdout.isatty()
 
 
 def console() -> rich.console.Console:
     return rich.console.Console(
-        markup=False, highlight=False, emoji=False, width=None if _has_margin() else 80
+        markup=False,
+        highlight=False,
+        emoji=False,
+        width=None if _is_terminal() or "COLUMNS" in os.environ else 80,
     )
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from mpibench import api
 from mpibench.cli import main
+from mpibench.render import terminal
 from mpibench.render.fitting import GAP, fit
 from mpibench.report.next_commands import again
 from tests.support.runs import planted, save, with_phases
@@ -21,6 +22,7 @@ QUESTIONS = ["How well does it scale?", "Where does the rest of the time go?", "
 @pytest.fixture
 def printed(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr(terminal, "_is_terminal", lambda: True)
 
     def run(*words):
         assert main(list(map(str, words))) == 0

@@ -76,7 +76,8 @@ def test_the_odd_one_out_is_found_within_its_class(pairs, slow, suspects):
 def test_a_link_that_failed_is_named_though_one_of_its_ends_is_the_odd_one_out():
     pairs = pairs_of(3, lambda a, b: {(0, 2): math.nan, (1, 2): 9}.get((a, b), 1))
     assert comm_section(comm("cross-node", ranks=3, nodes=3, pairs=pairs)).findings == [
-        "n2 GPU2 is the likely cause: its links are slow or failed.",
+        "n2 GPU2 is the likely cause: its links are slow or failed. "
+        "They have 6% of the bandwidth of the others.",
         "The link from n0 GPU0 to n2 GPU2: timed out.",
     ]
 
