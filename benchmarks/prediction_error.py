@@ -24,8 +24,8 @@ from tests.support.shell import Shell
 EXCHANGES = ("horovod", "mpi", "ddp")
 PACED_RATES, REAL_RATES = ("100mbit", "50mbit"), ("1gbit", "200mbit")
 PACED = (
-    "layers=14,mib=2.5,seconds=0.35,growth=3,jitter=0.06",
-    "layers=6,mib=1.8,seconds=0.4,growth=0.4,jitter=0.03",
+    "layers=11,mib=3.2,seconds=0.33,growth=2,jitter=0.07",
+    "layers=8,mib=1.4,seconds=0.38,growth=0.5,jitter=0.02",
 )
 REAL = (
     "--model fcn5 --batch-size 128 --steps 5",

@@ -64,10 +64,9 @@ class LinkModel:
         )
         sizes, run, error = np.array(ordered), point.first, float(large.std() / large.mean())
         seconds, carrier = sizes * typical, carrier_of(run, run.device != "cpu")
-        if carrier == "gloo":  # a lone message waits for its threads to wake, unlike those of a training
-            seconds = np.minimum(
-                seconds, seconds.min() * (sizes[0] <= _SMALL_BYTES) + sizes * np.median(large)
-            )
+        if carrier == "gloo":  # middle sizes meet stalls that a training's two allreduces at once hide
+            waking = np.median(seconds[sizes <= _SMALL_BYTES // 4]) if sizes[0] <= _SMALL_BYTES // 4 else 0
+            seconds = np.minimum(seconds, waking + sizes * np.median(large))
         algorithm = algorithm_of(carrier, KNOBS["ring"].variables(1).keys() <= run.tuning.keys())
         return cls(run.world_size, run.nodes, run.sync, carrier, algorithm, sizes, seconds, error)
 
@@ -96,6 +95,8 @@ class LinkModel:
         """The seconds of latency, and of transfer. `ends` are as for `traffic`."""
         sent = traffic(algorithm, size_bytes, ranks, ends)
         latency = sent.rounds * self._round_seconds
+        if self.carrier == "gloo":  # each round waits for the slowest of more threads to wake
+            latency *= np.clip((ranks / self.ranks) ** 0.16, 1, 1.4)
         transfer = sent.wire_bytes * np.interp(np.log(np.maximum(1, sent.piece_bytes)), *self._byte_seconds)
         if (algorithm, ranks, ends) == (self.algorithm, self.ranks, self._ends):
             latency = np.full(len(size_bytes), self._round_seconds and self.latency_seconds)
