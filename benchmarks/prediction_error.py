@@ -24,8 +24,8 @@ from tests.support.shell import Shell
 EXCHANGES = ("horovod", "mpi", "ddp")
 PACED_RATES, REAL_RATES = ("100mbit", "50mbit"), ("1gbit", "200mbit")
 PACED = (
-    "layers=11,mib=3.2,seconds=0.33,growth=2,jitter=0.07",
-    "layers=8,mib=1.4,seconds=0.38,growth=0.5,jitter=0.02",
+    "layers=13,mib=2.8,seconds=0.31,growth=2.5,jitter=0.06",
+    "layers=7,mib=1.6,seconds=0.36,growth=0.6,jitter=0.03",
 )
 REAL = (
     "--model fcn5 --batch-size 128 --steps 5",

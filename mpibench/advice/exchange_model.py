@@ -179,7 +179,7 @@ class ExchangeModel:
         if (self.run.world_size, self.run.nodes) == (self.shape.ranks, self.shape.nodes):
             return float(self.run.exchange.get("bucket_bytes", LARGE_BYTES))
         latency, large = self._allreduce(np.array([4 * self.shape.ranks, LARGE_BYTES]))
-        return size_for_link(latency, LARGE_BYTES / max(large, 1e-9), at_once)
+        return size_for_link(latency, LARGE_BYTES / max(large, 1e-9), at_once, gradient_bytes(self.run))
 
     @cached_property
     def _has_spare_cpu(self) -> bool:

@@ -8,7 +8,9 @@ from mpibench.config.buckets import LARGE_BYTES, LARGEST_BUCKET_BYTES, size_for_
 from mpibench.config.knobs import FROM_THE_LINK
 
 
-def bucket_bytes(setup: Setup, allreduce: Callable[[int], object], at_once: int = 1) -> dict[str, float]:
+def bucket_bytes(
+    setup: Setup, allreduce: Callable[[int], object], all_bytes: int, at_once: int = 1
+) -> dict[str, float]:
     """Collective. `bucket_bytes`, with what was measured for it. `allreduce` sums so many floats.
 
     A library that has several buckets under way `at_once` hides as much more of their latency.
@@ -26,5 +28,5 @@ def bucket_bytes(setup: Setup, allreduce: Callable[[int], object], at_once: int 
 
     latency = seconds(4 * setup.world.size, 5)
     bandwidth = LARGE_BYTES / seconds(LARGE_BYTES, 3)
-    size = size_for_link(latency, bandwidth, at_once)
+    size = size_for_link(latency, bandwidth, at_once, all_bytes)
     return {"bucket_bytes": size, "latency_seconds": latency, "bytes_per_second": bandwidth}

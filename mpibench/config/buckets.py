@@ -8,9 +8,14 @@ _LATENCIES = 4  # that a bucket's transfer should take, so that the latency is a
 _SMALLEST_BUCKET_BYTES, LARGEST_BUCKET_BYTES = 2**17, 2**25
 
 
-def size_for_link(latency_seconds: float, bytes_per_second: float, at_once: int) -> int:
-    """A power of two, so that launches mostly agree."""
-    size = 1 << round(math.log2(max(1, _LATENCIES / at_once * latency_seconds * bytes_per_second)))
+def size_for_link(latency_seconds: float, bytes_per_second: float, at_once: int, all_bytes: float) -> int:
+    """A power of two, so that launches mostly agree.
+
+    The link is idle until the first bucket is full. In a small network, that outweighs the latency.
+    """
+    in_one_latency = latency_seconds * bytes_per_second
+    best = min(_LATENCIES / at_once * in_one_latency, 0.45 * math.sqrt(all_bytes * in_one_latency))
+    size = 1 << round(math.log2(max(1, best)))
     return min(max(_SMALLEST_BUCKET_BYTES, size), LARGEST_BUCKET_BYTES)
 
 

@@ -78,9 +78,10 @@ def test_every_gradient_is_in_one_bucket_and_a_large_one_is_alone(sizes, bucket_
 
 
 def test_a_bucket_takes_four_latencies_within_limits():
-    assert size_for_link(1e-3, 2**30, at_once=1) == 2**22
-    assert size_for_link(1e-3, 2**30, at_once=2) == 2**21
-    assert (size_for_link(1e-9, 1e6, 1), size_for_link(1, 1e12, 1)) == (2**17, 2**25)
+    assert size_for_link(1e-3, 2**30, 1, 2**30) == 2**22
+    assert size_for_link(1e-3, 2**30, 2, 2**30) == 2**21
+    assert size_for_link(1e-3, 2**30, 1, 2**22) == 2**20  # or the link would wait for all gradients
+    assert (size_for_link(1e-9, 1e6, 1, 2**30), size_for_link(1, 1e12, 1, 2**30)) == (2**17, 2**25)
 
 
 def test_two_levels_and_buckets_from_the_link_give_the_same_loss_curve(slurm):
@@ -89,7 +90,7 @@ def test_two_levels_and_buckets_from_the_link_give_the_same_loss_curve(slurm):
     stock, tuned, flat = slurm.train_each(lists, launcher="srun -N2 -n4")
     assert (tuned.tuning["bucket_mib"], tuned.tuning["ring"], tuned.tuning["two_level"]) == (0, 1, 1)
     assert tuned.exchange["bucket_bytes"] == size_for_link(
-        tuned.exchange["latency_seconds"], tuned.exchange["bytes_per_second"], 1
+        tuned.exchange["latency_seconds"], tuned.exchange["bytes_per_second"], 1, 4 * tuned.parameters
     )
     for run in (tuned, flat):
         assert run.valid

@@ -87,7 +87,7 @@ class TensorFlowTrainer:
             self._setup.world.comm.Bcast(values)
             variable.assign(values)
         if self._setup.world.size > 1:
-            self._exchange.connect()
+            self._exchange.connect(4 * self.parameters)
             self.metadata |= self._exchange.metadata
 
     def upload(self, batch: Batch) -> Sequence[Any]:

@@ -20,7 +20,7 @@ class Exchange:
     def start(setup: Setup) -> None:
         """Start the library, once per process and before any network exists."""
 
-    def connect(self) -> None:
+    def connect(self, gradient_bytes: int) -> None:
         """Collective, unlike construction."""
 
     def average(self, gradients: list[tf.Tensor]) -> list[tf.Tensor]:

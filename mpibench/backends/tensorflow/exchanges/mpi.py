@@ -18,9 +18,11 @@ class MpiExchange(Exchange):
     library = "mpi"
     sums = True
 
-    def connect(self) -> None:
+    def connect(self, gradient_bytes: int) -> None:
         self._sum, overlaps = Summer(self.setup.world, self.setup.tuning), bool(self.setup.tuning["overlap"])
-        self.metadata = bucket_bytes(self.setup, lambda length: self._sum(np.zeros(length, np.float32)))
+        self.metadata = bucket_bytes(
+            self.setup, lambda length: self._sum(np.zeros(length, np.float32)), gradient_bytes
+        )
         self._collectives, self.metadata["overlaps"] = InOrder(overlaps), overlaps
         self._sums: dict[int, list[np.ndarray]] = {}  # by bucket
         self._lock = threading.Lock()  # the graph may hand two buckets over at once

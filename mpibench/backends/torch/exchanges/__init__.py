@@ -55,6 +55,7 @@ class Exchange:
     def __init__(self, setup: Setup, loss: Loss, stopwatch: Stopwatch) -> None:
         self.setup, self.loss, self.stopwatch = setup, loss, stopwatch
         self.parameters = trainable(loss)
+        self.gradient_bytes = sum(each.numel() * each.element_size() for each in self.parameters)
         self.metadata: dict[str, float] = {}  # for /exchange
         self.attach()
 

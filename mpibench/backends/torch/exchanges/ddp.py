@@ -63,7 +63,7 @@ class DdpExchange(Exchange):
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
         bucket_mib = None  # the first bucket is then a small one
         if tuning["bucket_mib"] != KNOBS["bucket_mib"].stock:
-            self.metadata = bucket_bytes(self.setup, self._allreduce, at_once=2)
+            self.metadata = bucket_bytes(self.setup, self._allreduce, self.gradient_bytes, at_once=2)
             bucket_mib = self.metadata["bucket_bytes"] / 2**20
         self._ddp = torch.nn.parallel.DistributedDataParallel(
             self.loss,

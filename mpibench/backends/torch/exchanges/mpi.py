@@ -38,7 +38,9 @@ class MpiExchange(Exchange):
         if world.size == 1:
             return
         self._sum = Summer(world, setup.tuning)
-        self.metadata = bucket_bytes(setup, lambda length: self._sum(np.zeros(length, np.float32)))
+        self.metadata = bucket_bytes(
+            setup, lambda length: self._sum(np.zeros(length, np.float32)), self.gradient_bytes
+        )
         order, repeats = world.comm.bcast((self.loss.order, self.loss.repeats_gradients))
         ordered = [self.parameters[n] for n in order or reversed(range(len(self.parameters)))]
         places = in_buckets([each.nbytes for each in ordered], self.metadata["bucket_bytes"])
