@@ -38,6 +38,7 @@ def job(shell, launcher, sync, fault="none -1 never", meanwhile=None, more="", h
             meanwhile(process)
             (shell.folder / "struck").write_text(str(time.monotonic()))
         out, err = process.communicate(timeout=120)
+    assert (shell.folder / "struck").exists(), f"it ended before the fault: {err}"
     seconds = time.monotonic() - float((shell.folder / "struck").read_text())
     wait_until(lambda: not processes_in(shell.folder), 10)
     assert not processes_in(shell.folder)
