@@ -17,6 +17,7 @@ from mpibench.advice.series import Series, series_of
 from mpibench.base.formatting import count, duration
 from mpibench.config.options import option_name
 from mpibench.config.question import Question
+from mpibench.config.registry import exchange_kind
 from mpibench.errors import BadInput, Interrupted, MpibenchError
 from mpibench.render.files import write_file
 from mpibench.report.context import Context
@@ -73,7 +74,7 @@ def sweep_to_predict(arguments: argparse.Namespace) -> int:
     check_folder(folder)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        session.run(ALONE, 1)
+        session.start(sorted(trainings, key=lambda each: each.ranks) if _may_shard(values) else [ALONE])
         pilots = session.fitting(pilots_for(*layout, session.first))
         repeats = checked_repeats(
             experiment.repeats if arguments.repeats is None else arguments.repeats, "--repeats"
@@ -103,15 +104,20 @@ def _training(arguments: argparse.Namespace, experiment: Experiment) -> dict[str
     return dict(combinations[0])
 
 
+def _may_shard(values: Values) -> bool:
+    return "script" in values or exchange_kind(values.get("sync", "auto")).shards
+
+
 class _Session:
     def __init__(
         self, planner: Planner, values: Values, folder: Path, question: Question, budget: float
     ) -> None:
         self._planner, self._values, self._folder, self._question = planner, values, folder, question
         self._budget, self._began = budget, time.monotonic()
-        self._results: list[Run | CommRun] = []
+        self._results: dict[tuple[Pilot, int], Run | CommRun] = {}  # by repeat
         self._failures: list[Failure] = []
-        self._steps: dict[Pilot, int] = {ALONE: _FIRST_STEPS}
+        self._failed_pilots: set[Pilot] = set()
+        self._steps: dict[Pilot, int] = {}
         self._seconds: dict[Pilot, float] = {}  # that each has taken
         self._starting_seconds = 0.0  # of a launch, queue included
         self._left_out: list[Pilot] = []
@@ -125,15 +131,26 @@ class _Session:
 
     def fitting(self, pilots: list[Pilot]) -> list[Pilot]:
         """Those that this machine or allocation has room for."""
-        shortages = {
-            each: self.launch(each, 1).point.shortage(self._planner.oversubscribe) for each in pilots
-        }
+        shortages = {each: self._shortage(each) for each in pilots}
         for pilot, shortage in shortages.items():
             if shortage:
                 print(f"Left out: {_name(pilot)} needs {shortage}.", file=sys.stderr)
         return [pilot for pilot, shortage in shortages.items() if not shortage]
 
+    def start(self, trainings: list[Pilot]) -> None:
+        """With the first of these that fits in memory. A sharded model may need several ranks for that."""
+        for pilot in [trainings[0], *(each for each in trainings[1:] if not self._shortage(each))]:
+            self.run(pilot, 1)
+            if self.first:
+                return
+        raise MpibenchError(
+            "there is no prediction, because no small launch fits in memory. Lower the batch size, or "
+            "measure with `mpibench sweep --ranks`, and then run `mpibench advise`."
+        )
+
     def run(self, pilot: Pilot, repeat: int) -> None:
+        if (pilot, repeat) in self._results or pilot in self._failed_pilots:
+            return
         expected = self._expected_seconds(pilot) if self.first else 0
         launch, began = self.launch(pilot, repeat), time.monotonic()
         self._planner.check_fit([launch.point], dry_run=False)
@@ -145,7 +162,7 @@ class _Session:
         if not is_finished(launch):
             self._failed(pilot, launch)
             return
-        self._results.append(result := read_result(launch.result))
+        self._results[pilot, repeat] = result = read_result(launch.result)
         self._seconds[pilot] = max(time.monotonic() - began, float(result.ranks.process_seconds.max()))
         if isinstance(result, Run):
             self.first, self._stem = self.first or result, self._stem or launch.stem.name.removesuffix("-r1")
@@ -153,7 +170,8 @@ class _Session:
         print(f"[{duration(time.monotonic() - self._began)}] {_name(pilot)}", file=sys.stderr)
 
     def answer(self, as_json: bool) -> None:
-        (ranks,), collection = self._question.predict_at, Collection.of(self._results, self._failures)
+        (ranks,) = self._question.predict_at
+        collection = Collection.of(list(self._results.values()), self._failures)
         if self._left_out:
             print(f"The budget had no room for {'; '.join(map(_name, self._left_out))}.", file=sys.stderr)
         context = Context(question=self._question)
@@ -170,15 +188,18 @@ class _Session:
         stored = StoredPrediction(1, made, config, *size, step, step / fast, step / slow)
         write_file(self._folder / f"{self._stem}-to-{ranks}-on-{size[1]}{stored.SUFFIX}", stored.encode())
 
+    def _shortage(self, pilot: Pilot) -> str | None:
+        return self.launch(pilot, 1).point.shortage(self._planner.oversubscribe)
+
     def _failed(self, pilot: Pilot, launch: Launch) -> None:
         failure = read_failure(launch.file(Failure.SUFFIX))
         reason = failure.reason.rstrip(".") if failure else "no result"
         words = f"{_name(pilot)} failed: {reason}; see {launch.log}"
-        if not self.first:
+        if not (self.first or (failure and failure.does_not_fit)):
             raise MpibenchError(words)
         print(words, file=sys.stderr)
         self._failures += filter(None, [failure])
-        self._seconds[pilot] = math.inf  # so that it is not repeated
+        self._failed_pilots.add(pilot)
 
     def _expected_seconds(self, pilot: Pilot) -> float:
         """Also settles a training's length. That must not depend on the clock, or it could not be resumed."""
@@ -197,7 +218,7 @@ class _Session:
         return self._starting_seconds + (_WARMUP_STEPS + self._values.get("steps", self._steps[pilot])) * step
 
     def _predict(self, ranks: int) -> tuple[Series, Prediction | Declined]:
-        collection = Collection.of(self._results, ())
+        collection = Collection.of(list(self._results.values()), ())
         context = Context(runs=unify_equivalent(collection.runs), comms=collection.comms)
         if not (found := series_of(context, self._question, self._planner.site)):
             raise MpibenchError(

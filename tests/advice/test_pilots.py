@@ -9,7 +9,10 @@ from mpibench.advice.pilots import pilots_for
 from mpibench.cli import main
 from mpibench.errors import BadInput
 from tests.advice.test_step_model import link, measured
+from tests.support.needs import ROOT
 from tests.support.runs import save
+
+SCRIPTS = ROOT / "tests/record/scripts"
 
 
 @pytest.mark.parametrize(("nodes", "per_node"), [(1, 8), (2, 1), (2, 4), (16, 1), (3, 4), (64, 8)])
@@ -50,6 +53,23 @@ def test_it_predicts_resumes_and_is_later_set_beside_the_truth(slurm):
     (checked,) = slurm.report("study")["checked_predictions"]
     assert (checked["ranks"], checked["predicted_step_seconds"]) == (2, pytest.approx(early["step_seconds"]))
     assert checked["error"] == pytest.approx(early["step_seconds"] / checked["step_seconds"] - 1)
+
+
+def test_a_script_that_fits_only_when_sharded_is_predicted_from_two_nodes(slurm):
+    (slurm.folder / "large.py").write_text(
+        "import os, runpy, sys\n"
+        "if os.environ['WORLD_SIZE'] == '1':\n"
+        "    raise MemoryError\n"
+        f"sys.path.insert(0, {str(SCRIPTS)!r})\n"
+        f"runpy.run_path({str(SCRIPTS / 'with_fsdp.py')!r})\n"
+    )
+    options = "--launcher srun --predict 8 --ranks-per-node 1 --repeats 1 --steps 20 --threads 1 --json"
+    done = slurm.mpibench("sweep", options, "--output study -- large.py").ok()
+    assert "training with 1 rank on 1 node failed" in done.err
+    (row,) = json.loads(done.out)["predictions"]
+    assert (row["workers"], row["status"]) == (8, "predicted")
+    assert row["parts"]["communication"] > 0
+    assert len(list((slurm.folder / "study").glob("large-n2-*.h5"))) == 1
 
 
 @pytest.mark.parametrize(
