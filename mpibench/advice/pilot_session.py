@@ -10,7 +10,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from mpibench.advice.pilots import ALONE, Pilot, pilots_for
+from mpibench.advice.pilots import ALONE, Pilot, hides_its_library, pilots_for
 from mpibench.advice.predicting import predict
 from mpibench.advice.prediction import Declined, Prediction
 from mpibench.advice.series import Series, series_of
@@ -42,7 +42,7 @@ from mpibench.sweep.session import experiment_of
 from mpibench.sweep.site_options import launcher_from_options, site_from_options
 
 DEFAULT_BUDGET_SECONDS = 600
-_WARMUP_STEPS, _FIRST_STEPS, _MOST_STEPS, _ENOUGH_SECONDS = 4, 8, 400, 15
+_WARMUP_STEPS, _FIRST_STEPS, _MOST_STEPS, _ENOUGH_SECONDS = 4, 10, 400, 15
 _MARGIN = 1.3  # on the time that a launch is expected to take
 _ANSWERING_SECONDS = 10
 
@@ -165,7 +165,9 @@ class _Session:
         self._results[pilot, repeat] = result = read_result(launch.result)
         self._seconds[pilot] = max(time.monotonic() - began, float(result.ranks.process_seconds.max()))
         if isinstance(result, Run):
-            self.first, self._stem = self.first or result, self._stem or launch.stem.name.removesuffix("-r1")
+            if not self.first or hides_its_library(self.first):
+                self.first = result
+            self._stem = self._stem or launch.stem.name.removesuffix("-r1")
             self._starting_seconds = max(self._starting_seconds, self._seconds[pilot] - result.seconds())
         print(f"[{duration(time.monotonic() - self._began)}] {_name(pilot)}", file=sys.stderr)
 

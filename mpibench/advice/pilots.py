@@ -25,7 +25,7 @@ class Pilot:
         return self.nodes * self.per_node
 
     def values(self, training: Values, first: Run | None) -> dict[str, Any]:
-        """The keys of its point. A link is measured through the library that the first launch used."""
+        """The keys of its point. A link is measured through the library that `first` used."""
         size = {"ranks": self.ranks, "nodes": self.nodes, "ranks_per_node": self.per_node}
         if not (self.is_comm and first):
             return {**training, **size}
@@ -53,8 +53,13 @@ def pilots_for(ranks: int, nodes: int, per_node: int, first: Run | None) -> list
         wanted = [Pilot(2, per_node, True), Pilot(2, per_node if nodes > 2 else max(1, per_node // 2))]
         wanted += [Pilot(further, per_node, True), Pilot(further, per_node)] if further > 2 else []
         wanted += [Pilot(1, per_node), Pilot(1, per_node, True)] if per_node > 1 else []
-    exchanges = not first or first.sync != "none"
+    exchanges = not first or first.sync != "none" or hides_its_library(first)
     # A sharded step is predicted only from a run that crossed the same link.
-    sharded = first and exchange_kind(first.sync).shards
-    wanted = [wanted[1], wanted[0], *wanted[2:]] if sharded else wanted
+    trains_first = first and (exchange_kind(first.sync).shards or hides_its_library(first))
+    wanted = [wanted[1], wanted[0], *wanted[2:]] if trains_first else wanted
     return [each for each in wanted if (exchanges if each.is_comm else each.ranks < ranks)]
+
+
+def hides_its_library(run: Run) -> bool:
+    """Horovod, accelerate and Trainer exchange nothing on one rank."""
+    return run.is_script and run.world_size == 1 and run.sync == "none"

@@ -55,6 +55,20 @@ def test_it_predicts_resumes_and_is_later_set_beside_the_truth(slurm):
     assert checked["error"] == pytest.approx(early["step_seconds"] / checked["step_seconds"] - 1)
 
 
+def test_the_link_is_measured_through_the_library_that_a_script_uses_on_several_ranks(slurm):
+    (slurm.folder / "late.py").write_text(
+        "import os, runpy, sys, torch\n"
+        "if os.environ['WORLD_SIZE'] == '1':  # as Trainer does\n"
+        "    torch.nn.parallel.DistributedDataParallel = lambda network: network\n"
+        f"sys.path.insert(0, {str(SCRIPTS)!r})\n"
+        f"runpy.run_path({str(SCRIPTS / 'with_ddp.py')!r}, run_name='__main__')\n"
+    )
+    options = "--launcher srun --predict 8 --ranks-per-node 1 --repeats 1 --steps 20 --threads 1 --json"
+    found = json.loads(slurm.mpibench("sweep", options, "--output study -- late.py").ok().out)
+    assert sorted(run.sync for run in api.load_runs(slurm.folder / "study")) == ["ddp", "none"]
+    assert "through ddp on 2 ranks between nodes" in found["backtests"][0]["method"]
+
+
 def test_a_script_that_fits_only_when_sharded_is_predicted_from_two_nodes(slurm):
     (slurm.folder / "large.py").write_text(
         "import os, runpy, sys\n"
