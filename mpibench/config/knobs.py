@@ -43,6 +43,7 @@ class Knob:
     variables: Callable[[float], dict[str, str]] = lambda value: {}
     code: str = ""  # how a user's own script gets the effect, where no variable does
     early: bool = False  # set before MPI starts and the framework loads
+    is_local: bool = False  # it acts on a rank's own work, and not on the exchange
 
     @property
     def is_switch(self) -> bool:
@@ -55,23 +56,27 @@ KNOBS = {
         lambda s: s.framework == "tensorflow" and not s.on_gpu,
         variables=lambda _: {"TF_ENABLE_ONEDNN_OPTS": "1"},
         early=True,
+        is_local=True,
     ),
     "yield": Knob(lambda s: True, variables=lambda _: {"OMPI_MCA_mpi_yield_when_idle": "1"}, early=True),
     "keep_memory": Knob(
         lambda s: True,
         variables=lambda _: {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)},
         early=True,
+        is_local=True,
     ),
     "return_memory": Knob(
         lambda s: not s.on_gpu,
         choices=(),  # it is for saving memory, and never for speed
         variables=lambda _: {"MALLOC_MMAP_THRESHOLD_": str(RETURNED_BYTES)},
         early=True,
+        is_local=True,
     ),
     "huge_pages": Knob(
         lambda s: s.framework == "torch" and not s.on_gpu,
         variables=lambda _: {"THP_MEM_ALLOC_ENABLE": "1"},
         early=True,
+        is_local=True,
     ),
     "duplex_tcp": Knob(
         lambda s: s.network != "shared memory",
@@ -85,6 +90,7 @@ KNOBS = {
     "channels_last": Knob(
         lambda s: s.framework == "torch" and s.images is not None,
         code="images = images.to(memory_format=torch.channels_last)",
+        is_local=True,
     ),
     "ring": Knob(
         lambda s: s.network != "shared memory",
@@ -105,7 +111,7 @@ KNOBS = {
         lambda s: not s.on_gpu and (s.sync == "mpi" or (s.sync, s.framework) == ("horovod", "torch")),
         choices=(0, 128, 512, 2048),
         most=2**20,
-        code="reduce each gradient in pieces of {} KiB times the number of ranks",
+        code="reduce each gradient in pieces of {:g} KiB times the number of ranks",
     ),
     "cycle_ms": Knob(
         lambda s: s.sync == "horovod",
@@ -129,13 +135,16 @@ KNOBS = {
         stock=25,
         choices=(FROM_THE_LINK, 0.25, 4, 25, 100),
         most=2**14,
-        code="DistributedDataParallel(..., bucket_cap_mb={})",
+        code="send the gradients in buckets, as DistributedDataParallel(..., bucket_cap_mb={:g}) does",
     ),
     "sum": Knob(lambda s: s.sync == "horovod", code="divide the loss by hvd.size(), and pass op=hvd.Sum"),
-    "fused_optimizer": Knob(lambda s: s.framework == "torch", code="pass fused=True to the optimizer"),
+    "fused_optimizer": Knob(
+        lambda s: s.framework == "torch", code="pass fused=True to the optimizer", is_local=True
+    ),
     "cudnn_search": Knob(
         lambda s: s.framework == "torch" and s.on_gpu and s.images is not None,
         code="torch.backends.cudnn.benchmark = True",
+        is_local=True,
     ),
     "async_completion": Knob(
         lambda s: s.sync == "horovod" and s.on_gpu,

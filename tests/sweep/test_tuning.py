@@ -8,7 +8,9 @@ import pytest
 
 from mpibench.errors import BadInput
 from mpibench.results.hdf5 import read_run
-from mpibench.sweep.tuning.search import Budget, Search, confirm
+from mpibench.sweep.tuning.result import TuningResult
+from mpibench.sweep.tuning.search import Budget, Search, confirm, in_order
+from tests.support import runs
 
 DEFAULTS = {"yield": 1, "cycle_ms": 5, "sum": 1}
 
@@ -93,3 +95,15 @@ def test_the_winner_is_confirmed_on_fresh_launches_and_its_profile_and_lines_wor
     assert "keep_memory=1" in str(plan["points"][0]["command"])
     pasted = shell.run(["sh", "-ec", found["script"] + "printenv MALLOC_MMAP_MAX_"]).ok()
     assert pasted.out == "0\n"
+
+
+def test_across_nodes_the_knobs_of_the_exchange_are_tried_first():
+    names = ["keep_memory", "ring", "fused_optimizer", "overlap"]
+    assert in_order(names, nodes=1) == names
+    assert in_order(names, nodes=4) == ["ring", "overlap", "keep_memory", "fused_optimizer"]
+
+
+def test_a_script_is_told_the_bucket_size_that_the_link_gave():
+    winner = runs.planted(2, sync="ddp", exchange={"bucket_bytes": 2**18})
+    result = TuningResult(winner, Search(None, None, {"bucket_mib": 0}, []), {})
+    assert "bucket_cap_mb=0.25)" in result.json_fields(Path("site.toml"))["script"]

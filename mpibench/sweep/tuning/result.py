@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mpibench.base.formatting import count, duration
-from mpibench.config.knobs import KNOBS, variables_of
+from mpibench.config.knobs import FROM_THE_LINK, KNOBS, variables_of
 from mpibench.config.options import format_value
 from mpibench.render.content import Column, Row, Section, Table
 from mpibench.render.terminal import sanitize
@@ -20,7 +20,7 @@ _TIMES = "{:.2f}×".format
 
 @dataclass(frozen=True)
 class TuningResult:
-    first: Run
+    winner: Run  # a launch with the best settings
     search: Search
     confirmed: Mapping[str, list[float]]  # each fresh launch's step, for stock, winner and perhaps defaults
 
@@ -60,13 +60,16 @@ class TuningResult:
     def _own_script(self) -> str:
         best = self.search.best
         lines = [f"export {name}={shlex.quote(value)}" for name, value in variables_of(best).items()]
+        if best.get("bucket_mib") == FROM_THE_LINK:  # which a user's script does not measure
+            measured = self.winner.exchange.get("bucket_bytes", 0) / 2**20
+            best = best | {"bucket_mib": measured or KNOBS["bucket_mib"].stock}
         changed = [(KNOBS[name], value) for name, value in best.items() if value != KNOBS[name].stock]
         lines += [f"# In the code: {knob.code.format(value)}" for knob, value in changed if knob.code]
         return "\n".join(lines or ["# Nothing: stock settings were the fastest."]) + "\n"
 
     @property
     def _subject(self) -> str:
-        run = self.first
+        run = self.winner
         size = f"{count(run.world_size, 'rank')} on {count(run.nodes, 'node')}"
         return f"{run.model} in {run.framework} with {run.sync}, {size} ({run.tuning['situation']})"
 

@@ -118,6 +118,11 @@ def confirm(
     return seconds
 
 
+def in_order(names: list[str], nodes: int) -> list[str]:
+    """Across nodes, a short budget should go to the exchange."""
+    return sorted(names, key=lambda name: nodes > 1 and KNOBS[name].is_local)
+
+
 def _changes(start: Knobs, names: list[str]) -> Iterator[tuple[str, float]]:
     """Every knob gets one trial before any gets a second. Stock comes first, which shows what a knob does."""
     others = {

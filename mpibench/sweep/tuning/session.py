@@ -28,7 +28,7 @@ from mpibench.sweep.point import Point
 from mpibench.sweep.running import run_sweep
 from mpibench.sweep.site_options import launcher_from_options, site_from_options
 from mpibench.sweep.tuning.result import TuningResult
-from mpibench.sweep.tuning.search import Budget, Search, confirm
+from mpibench.sweep.tuning.search import Budget, Search, confirm, in_order
 
 _NOT_FOR_TUNE = ("command", "script", "comm", "jobs", "epochs", "tuning")
 
@@ -51,7 +51,8 @@ def tune(arguments: argparse.Namespace) -> int:
     defaults = {name: first.tuning[name] for name in KNOBS if name in first.tuning}
     search = Search(launcher.measure, budget, defaults, [seconds])
     by_variable = [name for name in defaults if KNOBS[name].variables(1).keys() & first.environment.keys()]
-    search.run([name for name in defaults if name not in (*values.get("knobs", {}), *by_variable)])
+    names = [name for name in defaults if name not in (*values.get("knobs", {}), *by_variable)]
+    search.run(in_order(names, first.nodes))
 
     contenders: dict[str, Knobs | None] = {"stock": None, "defaults": defaults, "winner": search.best}
     if search.best == defaults:
@@ -60,7 +61,8 @@ def tune(arguments: argparse.Namespace) -> int:
     confirmed = {k: list(filter(None, v)) for k, v in confirm(launcher.measure, budget, contenders).items()}
     if not all(confirmed.values()):
         raise MpibenchError(f"the settings could not be confirmed: {launcher.failure}")
-    result = TuningResult(first, search, confirmed)
+    winner = next((run for run in launcher.runs if search.best.items() <= run.tuning.items()), first)
+    result = TuningResult(winner, search, confirmed)
     (profile := folder / "site.toml").write_text(result.profile(), "utf-8")
     if arguments.json:
         terminal.print_json(terminal.tables_by_key([result.section(profile)]) | result.json_fields(profile))
