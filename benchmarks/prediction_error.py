@@ -31,7 +31,10 @@ REAL = (
     "--model fcn5 --batch-size 128 --steps 5",
     "--model lstm --batch-size 32 --steps 6",
     "--model resnet56 --batch-size 16 --steps 12",
+    "--model googlenet --batch-size 32 --steps 6",
+    "--model llama --batch-size 8 --steps 6",
 )
+SHAPED_THE_MODEL = "resnet56"
 TRIALS = 5
 
 
@@ -73,12 +76,13 @@ def paced(folder: Path) -> None:
 
 def real(folder: Path) -> None:
     def train(nodes: int) -> list[api.Run]:
-        lists = [
-            f"{each} --sync {sync} --warmup-steps 3 --threads 1"
+        """Each in a launch of its own, or it would take an earlier one's variables for the user's."""
+        launcher = ["srun", f"-N{nodes}", f"-n{nodes}", *OWN_CORE]
+        return [
+            shell.train(each, f"--sync {sync} --warmup-steps 3 --threads 1", launcher=launcher)
             for sync in ("mpi", "horovod")
             for each in REAL
         ]
-        return shell.train_each(lists, launcher=["srun", f"-N{nodes}", f"-n{nodes}", *OWN_CORE])
 
     cases: dict[str, list[tuple[float, bool]]] = {}
     with Cluster(folder, nodes=2, cpus=1) as cluster:
@@ -93,7 +97,7 @@ def real(folder: Path) -> None:
             for one, two in zip(alone, together, strict=True):
                 (row,) = api.advise(one, folder / rate, predict_at=2, ranks_per_node=1).tables["predictions"]
                 ratio = row["step_seconds"] * two.measured_steps / two.seconds()
-                cases.setdefault(two.sync, []).append(
+                cases.setdefault(two.sync + f", {two.model}" * (two.model == SHAPED_THE_MODEL), []).append(
                     (ratio - 1, row["low"] <= row["speedup"] * ratio <= row["high"])
                 )
                 print(f"{two.sync}, {two.model}, {rate}: {ratio - 1:+.1%}", flush=True)

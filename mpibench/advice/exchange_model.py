@@ -55,7 +55,7 @@ class ExchangeModel:
         seconds = compute_seconds / passes
         ready = (1 - self._progress * (1 - messages.ready)) * seconds
         if kind.negotiates:
-            return self._negotiated(messages.size_bytes, ready, slowness) - seconds
+            return self._negotiated(messages.size_bytes, ready, slowness)[0] - seconds
         backlog = np.cumsum(slowness * self._message_seconds[::-1])[::-1]  # they queue for one link
         return passes * float((ready + backlog).max() - seconds)
 
@@ -73,7 +73,13 @@ class ExchangeModel:
         """Of the exchange during the backward pass. On a shared core, each message waits for a time slice."""
         if self._has_spare_cpu:
             return 1.0
-        seconds = float(np.average(self._message_seconds, weights=self.messages[0].size_bytes))
+        (messages, passes), each = self.messages, self._message_seconds
+        sizes = messages.size_bytes
+        if exchange_kind(self.run.sync).negotiates:
+            ready = messages.ready * self.run.phase_seconds()["compute"] / passes
+            sizes = self._negotiated(sizes, ready, 1)[1]
+            each = np.interp(sizes, *self._time_by_size)
+        seconds = float(np.average(each, weights=sizes))
         return seconds / (seconds + _SLICE_SECONDS)
 
     @cached_property
@@ -131,12 +137,14 @@ class ExchangeModel:
         at_once = _GLOO_AT_ONCE if self.algorithm == "ring" and self.run.sync == "ddp" else 1
         return self._allreduce(self.messages[0].size_bytes, at_once)
 
-    def _negotiated(self, size_bytes: np.ndarray, ready: np.ndarray, slowness: float) -> float:
-        """When Horovod ends. In each cycle, the ranks agree on what is ready, and send it fused."""
+    def _negotiated(
+        self, size_bytes: np.ndarray, ready: np.ndarray, slowness: float
+    ) -> tuple[float, np.ndarray]:
+        """When Horovod ends, and what it sent. Each cycle agrees on what is ready, and sends it fused."""
         cycle, fused_bytes = self._knobs["cycle_ms"] / 1000, self._knobs["fusion_mib"] * 2**20
         sent = np.concatenate([[0], np.cumsum(size_bytes)])
         sizes, seconds = self._time_by_size
-        now, done = 0.0, 0
+        now, done, fused = 0.0, 0, []
         while done < len(ready):
             now = max(now, ready[done] + cycle / 2)
             agreed = int(np.searchsorted(ready, now, "right"))
@@ -144,9 +152,10 @@ class ExchangeModel:
             while done < agreed:
                 full = int(np.searchsorted(sent, sent[done] + fused_bytes, "right")) - 1
                 end = min(agreed, max(done + 1, full))
-                now += slowness * np.interp(sent[end] - sent[done], sizes, seconds)
+                fused.append(sent[end] - sent[done])
+                now += slowness * np.interp(fused[-1], sizes, seconds)
                 done = end
-        return float(now)
+        return float(now), np.array(fused)
 
     @cached_property
     def _time_by_size(self) -> tuple[np.ndarray, np.ndarray]:

@@ -86,6 +86,20 @@ def test_horovod_pays_the_latency_once_for_gradients_that_it_fuses(advise):
     assert (fused, alone) == pytest.approx((1.0125, 1.1115), abs=1e-3)
 
 
+def test_on_a_shared_core_horovod_waits_for_its_turn_once_for_each_fused_message(advise):
+    # 1,000 gradients take 0.5 ms each on the wire, and all are ready after half of the compute.
+    run = measured("horovod", sizes=(0.05,) * 1000, ready=(0.5,) * 1000)
+    run = with_ranks(run, cpus="0", cpu_seconds=1e6)
+    fused, alone = (
+        advise(
+            [dataclasses.replace(run, tuning={"fusion_mib": mib, "piece_kib": 512}), link()], "--predict-at=2"
+        )["predictions"][0]["parts"]["communication"]
+        for mib in (128, 0)
+    )
+    assert fused < 0.01
+    assert alone == pytest.approx(0.5 - 1.125 / 2 * 0.5 / 6.5, abs=0.01)
+
+
 def test_a_constant_overhead_on_two_nodes_does_not_grow_with_the_ranks(advise):
     runs = [measured("ddp", 2, ready=(0.4, 0.5), communication=0.42), gloo()]  # 0.4 is the link's
     assert steps(advise(runs, "--predict-at=16")) == pytest.approx([2.295], rel=0.015)
