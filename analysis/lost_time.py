@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 from mpibench.base.formatting import count, number
-from mpibench.render.content import Answer, Column, Figure, NextStep, Row, Section, Table, filled
+from mpibench.render.content import Answer, Column, Figure, Row, Section, Table, filled
 from mpibench.render.plots import COLOURS, legend_below
 from mpibench.report.context import Context
 from mpibench.report.curves import Curve
-from mpibench.report.next_commands import again, at_its_size, trace
 from mpibench.report.points import Point
+from mpibench.report.remedies import PART_NAMES, next_step, remedy_for
 from mpibench.report.step_parts import PARTS, parts_of
 from mpibench.results.run import Run
 
@@ -23,30 +23,6 @@ _WORTH_A_STEP = 0.03
 _QUESTION = "Where does the rest of the time go?"
 _UNKNOWN = Answer(20, _QUESTION, "That is unknown, because these results do not have the phases of a step.")
 _MUCH = {"data": 0.2, "communication": 0.3, "stragglers": 0.2}  # of a step
-_NAMES = {
-    "data": "waiting for data",
-    "compute": "slower compute",
-    "communication": "exposed communication",
-    "stragglers": "waiting for stragglers",
-    "update": "the optimizer update",
-    "other": "time outside the measured phases",
-}
-_REMEDIES = {
-    "data": "Try more --loaders, a local disk with --stage-to, or --data-mode memory.",
-    "compute": "The ranks may compete for memory bandwidth, cores or power, or their batch size may be too "
-    "small. Try fewer ranks per node, or a larger batch size.",
-    "communication": "Try a larger batch size per rank, --compression fp16 or a faster link. "
-    "`mpibench comm` measures the current link.",
-    "stragglers": "Unless a slow rank is named below, try exclusive nodes, and bind the ranks to cores.",
-    "update": "Every rank does the whole update, so only a larger batch size reduces its share of the step.",
-    "other": "If this is your own training loop, time more of its phases.",
-}
-_OWN_LOOP_REMEDIES = _REMEDIES | {
-    "data": "Try more loader workers, more cores for them, or a faster disk.",
-    "communication": "Try a larger batch size per rank, gradient accumulation or a faster link. "
-    "`mpibench comm` measures the current link.",
-    "other": "That is the loop's own code, and anything else that could not be seen from outside.",
-}
 _STAGES = {"startup": "start-up", "load": "loading data", "warmup": "warm-up", "evaluation": "evaluation"}
 _STAGES |= {"steady": "steady state", "process": "process"}
 _PART_COLUMNS = [Column.milliseconds(part) for part in PARTS]
@@ -102,7 +78,7 @@ def study(context: Context) -> Section | None:
     if main and not answers:
         answers = [_UNKNOWN]
     next_steps = [
-        _next_step(
+        next_step(
             curve, curve.points[-1], part, rows[-1][part] / rows[-1]["step_seconds"], bool(context.comms)
         )
         for curve, rows in gaps
@@ -111,7 +87,7 @@ def study(context: Context) -> Section | None:
     ]
     in_a_gap = {step.kind for step in next_steps}
     next_steps += [
-        _next_step(curve, point, row["bottleneck"], _bottleneck_share(row), bool(context.comms))
+        next_step(curve, point, row["bottleneck"], _bottleneck_share(row), bool(context.comms))
         for (curve, point), row in zip((each for each in points if id(each[1]) in parts), steps, strict=True)
         if row["bottleneck"] and row["bottleneck"] not in in_a_gap  # or it would have two figures
     ]
@@ -131,37 +107,9 @@ def _answer(curve: Curve, row: Row) -> Answer:
     if row["gap_share"] < 0.01:
         return Answer(20, _QUESTION, f"Nowhere: on {where}, a step is as fast as with ideal scaling.")
     causes = sorted((part for part in PARTS if row[part] >= 0.005 * step), key=lambda part: -row[part])
-    named = ", ".join(f"{_NAMES[part]} {row[part] / step:.0%}" for part in causes[:3])
+    named = ", ".join(f"{PART_NAMES[part]} {row[part] / step:.0%}" for part in causes[:3])
     words = f"On {where}, a step takes {number(1000 * step)} ms, and {row['gap_share']:.0%} of it is lost"
     return Answer(20, _QUESTION, f"{words}: {named}." if named else f"{words}.")
-
-
-def _next_step(curve: Curve, point: Point, part: str, cost: float, has_comm: bool) -> NextStep:
-    run = point.first
-    larger = again(run, batch_size=2 * point.batch_size)
-    streams = run.settings.get("data_mode") == "stream" or run.on_gpus
-    sent = again(run, compression="fp16") if has_comm and run.settings.get("compression") != "fp16" else None
-    hint, command = {
-        "communication": (
-            ("Try sending half the bytes:", sent)
-            if sent
-            else ("Measure the link:", at_its_size(run, "mpibench comm"))
-        ),
-        "data": (
-            "Try more loaders:",
-            streams and again(run, loaders=2 * max(1, run.settings.get("loaders") or 1)),
-        ),
-        "compute": (
-            ("Try a larger batch size:", larger)
-            if curve.scaling == "strong" and larger
-            else ("Check how the ranks are placed:", at_its_size(run, "mpibench doctor"))
-        ),
-        "update": ("Try a larger batch size:", larger),
-    }.get(part, ("", None))
-    hint, command = (hint, command) if command else ("See each rank's steps:", trace(run))
-    where = count(curve.size(point), curve.over[:-1])
-    words = f"{_NAMES[part].capitalize()} takes {cost:.0%} of a step of {curve.model} on {where}. {hint}"
-    return NextStep(part, cost, words, command)
 
 
 def _step_row(curve: Curve, point: Point, parts: Mapping[str, float]) -> Row:
@@ -175,14 +123,10 @@ def _bottleneck_share(row: Row) -> float:
     return float(row.get(row["bottleneck"], 0) / row["step_seconds"])
 
 
-def _remedy(curve: Curve, part: str) -> str:
-    return (_OWN_LOOP_REMEDIES if curve.baseline.first.is_watched else _REMEDIES)[part]
-
-
 def _step_finding(curve: Curve, row: Row) -> str:
     part = row["bottleneck"]
-    share = f"{_NAMES[part]} takes {_bottleneck_share(row):.0%} of each step"
-    return f"{row['curve']}: on {count(row['ranks'], 'rank')}, {share}. {_remedy(curve, part)}"
+    share = f"{PART_NAMES[part]} takes {_bottleneck_share(row):.0%} of each step"
+    return f"{row['curve']}: on {count(row['ranks'], 'rank')}, {share}. {remedy_for(curve, part)}"
 
 
 def _gap_row(curve: Curve, point: Point, parts: Mapping[int, Mapping[str, float]]) -> Row:
@@ -220,13 +164,13 @@ def _gap_table(curve: Curve, rows: Sequence[Row]) -> Table:
 
 def _gap_finding(curve: Curve, row: Row) -> str:
     part = row["largest"]
-    remedy = _remedy(curve, part)
+    remedy = remedy_for(curve, part)
     if part == "compute" and curve.over == "threads":
         remedy = "The kernels cannot use so many threads. Try more ranks with fewer threads each."
     return (
         f"{curve.name}: at {row[curve.over]} {curve.over}, a step takes "
         f"{number(1000 * row['gap_seconds'])} ms more than the ideal "
-        f"{number(1000 * row['ideal_seconds'])} ms. The largest cause is {_NAMES[part]} "
+        f"{number(1000 * row['ideal_seconds'])} ms. The largest cause is {PART_NAMES[part]} "
         f"({number(1000 * row[part])} ms). {remedy}"
     )
 
@@ -264,7 +208,7 @@ def _draw(curve: Curve, rows: Sequence[Row], figure: Any) -> None:
             handles.append(
                 axes.bar(places, shares, 0.6, bottoms, color=colour, hatch=hatch, edgecolor="white", lw=0)
             )
-            labels.append(_NAMES[part])
+            labels.append(PART_NAMES[part])
             above = [up + max(0, share) for up, share in zip(above, shares, strict=True)]
             below = [down + min(0, share) for down, share in zip(below, shares, strict=True)]
     axes.set_xticks(places, [f"{row[curve.over]}\n{number(1000 * row['step_seconds'])} ms" for row in rows])

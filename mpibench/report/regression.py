@@ -1,29 +1,21 @@
 """Judges the change in speed from one set of results to another."""
 
-import math
-import statistics
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
 
-import numpy as np
-
-from mpibench.base.formatting import count, size
+from mpibench.base.formatting import count
 from mpibench.errors import BadInput
 from mpibench.render.content import Column, Row, Section, Table, filled
-from mpibench.report.config_key import variables_of_run
 from mpibench.report.context import CLOCK_NAMES, Context
 from mpibench.report.differences import differences, in_words
 from mpibench.report.equivalence import unify_equivalent
-from mpibench.report.link_points import LinkPoint, link_name, link_points
+from mpibench.report.link_changes import link_rows, pair_rows
 from mpibench.report.matching import matched, names_of, points_that_failed
 from mpibench.report.points import Point, different_networks, grouped, identity, points_of
-from mpibench.report.statistics import ratio_of_means, verdict
+from mpibench.report.slowdown import GROSS_LOSS, judged
 from mpibench.report.table_warnings import table_findings, table_warnings
 from mpibench.results.collection import Collection
-from mpibench.results.comm import SLOW, CommRun
 from mpibench.results.run import Clock
 
-GROSS_LOSS = 0.25  # needs no interval to count as real
 _COLUMNS = (
     Column.text("point"),
     Column.whole("old_repeats", "old launches"),
@@ -53,7 +45,7 @@ def compare(old: Collection, new: Collection, clock: Clock, threshold: float) ->
     lost.update(id(p) for each in new.failures for p in points_that_failed(each, [*new_points, *before]))
     failed = [point for point, _ in broken] + [point for point in before if lost[id(point)]]
     rows = [_row(names[id(a)], a, b, threshold, lost[id(b)]) for a, b in pairs]
-    rows += [*_link_rows(old, new, threshold), *_pair_rows(old, new, threshold)]
+    rows += [*link_rows(old, new, threshold), *pair_rows(old, new, threshold)]
     outcome = {"change": None, "verdict": "failed", "regression": True}
     rows += [{"point": names[id(point)], **identity(point.first, clock), **outcome} for point in failed]
     if not rows:
@@ -116,117 +108,8 @@ def _row(name: str, old: Point, new: Point, threshold: float, failures: int) -> 
         },
         "new_failures": failures or None,
         "differed": in_words(differences(old.runs, new.runs)),
-        **_judged(old.seconds_per_sample, new.seconds_per_sample, threshold),
+        **judged(old.seconds_per_sample, new.seconds_per_sample, threshold),
     }
-
-
-def _judged(old: Sequence[float], new: Sequence[float], threshold: float) -> Row:
-    """From each launch's time for the same work."""
-    speed = ratio_of_means(old, new)
-    loss = 1 - speed.value
-    # Few or scattered launches give no interval, or a useless one. Another launch must not hide a gross loss.
-    real = loss > GROSS_LOSS and min(new) > max(old)
-    if speed.low is None or speed.high is None:
-        word = "unconfirmed"
-    else:
-        unclear = "unconfirmed" if loss > threshold else "no detectable change"
-        word = "slower" if speed.high < 1 else "faster" if speed.low > 1 else unclear
-        real |= speed.high < 1
-    regression = real and loss > threshold
-    return {
-        **{key: value and value - 1 for key, value in speed.fields("change").items()},
-        "verdict": "regression" if regression else word,
-        "regression": regression,
-        "finding": verdict(speed, "new", "old") if word == "slower" else f"new is {loss:.1%} slower than old",
-    }
-
-
-def _link_rows(old: Collection, new: Collection, threshold: float) -> list[Row]:
-    """Each collective at the largest size that both sides have."""
-    sides = []
-    for collection in (old, new):
-        points = defaultdict(list)
-        for point in link_points(collection.comms):
-            run = point.first
-            points[link_name(run), run.world_size, run.nodes, run.sync, run.device].append(point)
-        sides.append(points)
-    rows: list[Row] = []
-    for key in sorted(sides[0].keys() & sides[1].keys()):
-        for before, after in _same_links(sides[0][key], sides[1][key]):
-            for collective in before.first.collectives:
-                first, second = before.seconds(collective), after.seconds(collective)
-                if largest := max(first.keys() & second.keys(), default=0):
-                    repeats = {"old_repeats": len(first[largest]), "new_repeats": len(second[largest])}
-                    name = f"{collective} of {size(largest)}, {after.label}"
-                    judged = _judged(first[largest], second[largest], threshold)
-                    differed = in_words(differences(before.runs, after.runs))
-                    rows.append({"point": name, "clock": "steady", "differed": differed, **repeats, **judged})
-    return rows
-
-
-def _same_links(old: Sequence[LinkPoint], new: Sequence[LinkPoint]) -> list[tuple[LinkPoint, LinkPoint]]:
-    """Of several, those with the same variables belong together. Among the rest, the order decides."""
-    pairs, old, new = [], list(old), list(new)
-    for before in old[:]:
-        if same := [each for each in new if variables_of_run(each.first) == variables_of_run(before.first)]:
-            pairs.append((before, same[0]))
-            old, new = (
-                [each for each in old if each is not before],
-                [each for each in new if each is not same[0]],
-            )
-    return [*pairs, *zip(old, new, strict=False)] if len(old) == len(new) else pairs
-
-
-def _pair_rows(old: Collection, new: Collection, threshold: float) -> list[Row]:
-    """The median pair of each link, and single pairs only where they fail or have become slow.
-
-    Among hundreds of pairs, some would pass the usual test by chance.
-    """
-    sides: dict[tuple[str, ...], tuple[list[CommRun], list[CommRun]]] = defaultdict(lambda: ([], []))
-    for side, collection in enumerate((old, new)):
-        for run in collection.comms:
-            for link in set(run.pairs.link.tolist()) if run.pairs else ():
-                sides[link, run.sync, run.device][side].append(run)
-    rows: list[Row] = []
-    for (link, sync, _), (before, after) in sorted(sides.items()):
-        if not (before and after):
-            continue
-        times = [[_seconds_per_byte(run, link) for run in runs] for runs in (before, after)]
-        shared = {"clock": "steady", "old_repeats": len(before), "new_repeats": len(after)}
-        shared |= {"differed": in_words(differences(before, after))}
-        medians = [[statistics.median(each.values()) for each in side] for side in times]
-        rows.append(
-            {
-                "point": f"the median {link} pair, through {sync}",
-                **shared,
-                **_judged_pair(medians[0], medians[1], threshold),
-            }
-        )
-        for name in dict.fromkeys(name for each in times[1] for name in each):
-            was = [each[name] for each in times[0] if name in each] or medians[0]
-            now = [each[name] for each in times[1] if name in each]
-            if SLOW * min(now) > max(*was, *(min(each.values()) for each in times[1])):
-                rows.append({"point": f"the pair {name}", **shared, **_judged_pair(was, now, threshold)})
-    return rows
-
-
-def _seconds_per_byte(run: CommRun, link: str) -> dict[str, float]:
-    """By the names of each pair's ends. It is infinite for a pair that failed."""
-    pairs = run.pairs
-    assert pairs is not None
-    return {
-        " and ".join(sorted(map(run.end_name, (pairs.first[n], pairs.second[n])))): (
-            float(pairs.seconds[n] / pairs.bytes[n]) if pairs.outcome[n] == "ok" else math.inf
-        )
-        for n in np.flatnonzero(pairs.link == link)
-    }
-
-
-def _judged_pair(old: Sequence[float], new: Sequence[float], threshold: float) -> Row:
-    old, new = ([each for each in side if each < math.inf] for side in (old, new))
-    if not (old and new):
-        return {"change": None, "verdict": "no detectable change" if new else "failed", "regression": not new}
-    return _judged(old, new, threshold)
 
 
 def inconclusive(section: Section, threshold: float) -> list[str]:
