@@ -156,9 +156,9 @@ def _serve(folder, nodes, cpus):
     addresses = {"head": f"{SUBNET}.254"} | {f"n{n}": f"{SUBNET}.{n}" for n in range(1, nodes + 1)}
     (folder / "slurm.conf").write_text(_configuration(folder, nodes, cpus))
     (folder / "gres.conf").write_text("Name=gpu File=/run/gpu[0-3]\n")
-    # With Slurm 22.05's default, which mixes a ring and a tree, a rank of Open MPI 4.1 may get a message
-    # while it is still in the first fence of MPI_Init, and crash. See docs/troubleshooting.md.
-    (folder / "mpi.conf").write_text("PMIxCollFence=tree\n")
+    # In Slurm 22.05 the tree fence, which by default ends MPI_Init, does not wait for the other nodes. A rank
+    # of Open MPI 4.1 may then get a message before it is ready, and crash. See docs/troubleshooting.md.
+    (folder / "mpi.conf").write_text("PMIxCollFence=ring\n")
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # detection fails under `ip netns exec`
 
     socket.sethostname("head")
