@@ -1,4 +1,5 @@
 import os
+import subprocess
 from pathlib import Path
 
 import hypothesis
@@ -7,7 +8,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import cluster, gpus  # noqa: E402
-from tests.support.needs import lacking  # noqa: E402
+from tests.support.needs import ROOT, lacking  # noqa: E402
 from tests.support.shell import Shell  # noqa: E402
 
 # Tests run side by side, and threads that spin would starve them. NumPy's do so whenever it is imported.
@@ -17,6 +18,15 @@ _WITH_FRAMEWORKS = ("backends", "benchmarks", "gpu", "models")
 
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def waiting_ranks_sleep(tmp_path_factory):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        library = tmp_path_factory.mktemp("preload") / "short_sleep.so"
+        source = ROOT / "tests/support/short_sleep.cc"
+        subprocess.run(["c++", "-shared", "-fPIC", "-o", library, source], check=True)
+        os.environ["LD_PRELOAD"] = f"{library} {os.environ.get('LD_PRELOAD', '')}".strip()
 
 
 @pytest.fixture

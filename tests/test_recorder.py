@@ -34,10 +34,9 @@ def record(shell, steps="3", weight="1"):
 
 def test_the_example_loop_gives_a_scaling_curve(shell):
     need_modules("torch", "horovod")
+    env = {"OMP_NUM_THREADS": "1", "OMPI_MCA_mpi_yield_when_idle": "1"}
     for ranks in (1, 2):
-        shell.run(
-            mpirun(ranks), [sys.executable, ROOT / "examples/own_loop.py"], env={"OMP_NUM_THREADS": "1"}
-        ).ok()
+        shell.run(mpirun(ranks), [sys.executable, ROOT / "examples/own_loop.py"], env=env).ok()
     rows = shell.report("results --html page.html")["scaling"]
     found = [(row["model"], row["framework"], row["scaling"], row["global_batch_size"]) for row in rows]
     assert found == [("my-net", "torch", "weak", 64), ("my-net", "torch", "weak", 128)]

@@ -115,7 +115,7 @@ def test_a_killed_rank_is_named_though_mpichs_launcher_kills_the_rest_at_once(sh
         ("srun", 0, "mpi", "SIGSTOP", "is stopped"),
         exhaustive("srun", 1, "horovod", "SIGSTOP", "is stopped"),
         ("mpirun", 0, "ddp", "sleep", "it is at support/faults.py"),
-        ("mpirun", 1, "mpi", "freeze-all", "does not answer"),
+        exhaustive("mpirun", 1, "mpi", "freeze-all", "does not answer"),
         ("srun", 0, "mpi", "freeze-all", "does not answer"),
         exhaustive("srun", 0, "horovod", "freeze-all", "does not answer"),
         exhaustive("mpirun", 1, "tensorflow mpi", "sleep", "in step 30"),

@@ -10,7 +10,7 @@ from tests.support.faults import processes_in, wait_until
 from tests.support.shell import LIGHT, TRAIN
 
 # The victim is killed with or without its monitor, or before it is Python at all. mpirun ends the others a
-# second later, which on a busy machine is before they could say anything. So there it waits for their monitors.
+# second later, which on a busy machine is before they can speak. So there it waits for their monitors.
 KILLER = """
 if [ "${SLURM_PROCID:-$OMPI_COMM_WORLD_RANK}" = "$VICTIM" ]; then
     until [ "$SLURM_PROCID" ] || [ "$(find . -name '*.waiting' | wc -l)" = 2 ]; do sleep 0.1; done
