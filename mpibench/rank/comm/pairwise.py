@@ -95,25 +95,31 @@ def measure_pairs(
     for pairs in rounds:
         outcomes |= play(pairs)
         advance()
-    first_pass = table()
     longest = size / least_bytes_per_second if least_bytes_per_second else math.inf
-    slow, pairs, missed = first_pass.slow(), sorted(outcomes), 0
-    doubtful = sorted(
-        np.flatnonzero(slow | (first_pass.seconds > longest)), key=lambda n: -first_pass.seconds[n]
-    )
-    for n in doubtful[:_MOST_RECHECKS]:
-        if missed > 1 and not slow[n]:  # the verdict is clear, and the whole network may be slow
-            continue
-        control = pairs[
-            int(np.nanargmin(np.where(first_pass.link == first_pass.link[n], first_pass.seconds, np.nan)))
-        ]
-        for _ in range(_RETRIES):
-            again, beside = (play([pair])[pair] for pair in (pairs[n], control))
-            outcomes[pairs[n]] = again._replace(control_seconds=beside.seconds)
-            if not (beside.seconds / again.seconds < SLOW or again.seconds > longest):
-                break
-        missed += again.seconds > longest
-    return table()
+    pairs, rechecked, missed = sorted(outcomes), set[int](), 0
+    # A pair that is faster the second time raises the yardstick, and others may look slow only then.
+    while doubtful := _doubtful(so_far := table(), longest, rechecked):
+        rechecked.update(doubtful)
+        slow = so_far.slow()
+        for n in doubtful:
+            if missed > 1 and not slow[n]:  # the verdict is clear, and the whole network may be slow
+                continue
+            control = pairs[
+                int(np.nanargmin(np.where(so_far.link == so_far.link[n], so_far.seconds, np.nan)))
+            ]
+            for _ in range(_RETRIES):
+                again, beside = (play([pair])[pair] for pair in (pairs[n], control))
+                outcomes[pairs[n]] = again._replace(control_seconds=beside.seconds)
+                if not (beside.seconds / again.seconds < SLOW or again.seconds > longest):
+                    break
+            missed += again.seconds > longest
+    return so_far
+
+
+def _doubtful(pairs: Pairs, longest: float, rechecked: set[int]) -> list[int]:
+    """The rows to measure again, the slowest first."""
+    rows = set(np.flatnonzero(pairs.slow() | (pairs.seconds > longest)).tolist()) - rechecked
+    return sorted(rows, key=lambda n: (-pairs.seconds[n], n))[: _MOST_RECHECKS - len(rechecked)]
 
 
 def _within(
