@@ -81,14 +81,16 @@ def test_what_cannot_be_tuned_is_refused_before_any_launch(shell, arguments, mes
 def test_the_winner_is_confirmed_on_fresh_launches_and_its_profile_and_lines_work(shell):
     point = "--launcher mpirun --ranks 2 --model lenet --batch-size 8 --steps 3 --sync mpi"
     fixed = "--knobs yield=1,keep_memory=1,huge_pages=1,channels_last=1,piece_kib=512"
-    found = json.loads(shell.mpibench("tune --json --budget 30s", point, fixed).ok().out)
+    found = json.loads(shell.mpibench("tune --json --budget 45s", point, fixed).ok().out)
     profile = Path(found["profile"])
     stock, *_, winner = found["confirmation"]
     assert winner["speedup_low"] <= winner["speedup"] <= winner["speedup_high"]
     runs = [read_run(path) for path in profile.parent.glob("confirmation/*.h5")]
     stock_steps = [run.seconds() / 3 for run in runs if run.settings["tuning"] == "stock"]
     assert stock["step_seconds"] == pytest.approx(np.mean(stock_steps))
-    assert {trial["knob"] for trial in found["trials"]} <= {"fused_optimizer"}
+    tried = {trial["knob"] for trial in found["trials"]}  # how many depends on the machine's speed
+    untried = {change.partition("=")[0] for change in found["untried"]}
+    assert tried | untried == {"overlap", "bucket_mib", "fused_optimizer"}
     assert tomllib.loads(profile.read_text())["knobs"] == found["knobs"]
 
     plan = json.loads(shell.mpibench("sweep --dry-run --json --site", profile, point).ok().out)
