@@ -69,7 +69,6 @@ def test_the_link_is_measured_through_the_library_that_a_script_uses_on_several_
     assert "through ddp on 2 ranks between nodes" in found["backtests"][0]["method"]
 
 
-@pytest.mark.exhaustive
 def test_a_script_that_fits_only_when_sharded_is_predicted_from_two_nodes(slurm):
     (slurm.folder / "large.py").write_text(
         "import os, runpy, sys\n"

@@ -146,7 +146,7 @@ def test_compiling_changes_nothing_but_rounding(shell, framework):
 @pytest.mark.parametrize(
     ("framework", "sync", "transport"),
     [
-        exhaustive("torch", "horovod", "mpi over tcp"),
+        ("torch", "horovod", "mpi over tcp"),
         ("torch", "ddp", "gloo over tcp"),
         ("tensorflow", "grpc", "grpc over tcp"),
     ],
