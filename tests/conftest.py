@@ -1,5 +1,4 @@
 import os
-import subprocess
 from pathlib import Path
 
 import hypothesis
@@ -8,7 +7,8 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import cluster, gpus  # noqa: E402
-from tests.support.needs import ROOT, lacking  # noqa: E402
+from tests.support.libraries import build_library  # noqa: E402
+from tests.support.needs import lacking  # noqa: E402
 from tests.support.shell import Shell  # noqa: E402
 
 # Tests run side by side, and threads that spin would starve them. NumPy's do so whenever it is imported.
@@ -23,9 +23,7 @@ hypothesis.settings.load_profile("quick")
 @pytest.fixture(scope="session", autouse=True)
 def waiting_ranks_sleep(tmp_path_factory):
     if "PYTEST_XDIST_WORKER" in os.environ:
-        library = tmp_path_factory.mktemp("preload") / "short_sleep.so"
-        source = ROOT / "tests/support/short_sleep.cc"
-        subprocess.run(["c++", "-shared", "-fPIC", "-o", library, source], check=True)
+        library = build_library(tmp_path_factory.mktemp("preload") / "short_sleep.so", "short_sleep.cc")
         os.environ["LD_PRELOAD"] = f"{library} {os.environ.get('LD_PRELOAD', '')}".strip()
 
 

@@ -4,10 +4,10 @@ import importlib.util
 import json
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.libraries import build_library
 from tests.support.needs import lacking, need_modules
 
 PLACED_RANK = [sys.executable, "-P", Path(__file__).with_name("placed_rank.py")]
@@ -59,10 +59,7 @@ def build_intel_driver(folder):
 
 
 def _build(source, folder, names, *more):
-    library = folder / names[0]
-    subprocess.run(
-        ["c++", "-shared", "-fPIC", Path(__file__).with_name(source), *more, "-o", library], check=True
-    )
+    library = build_library(folder / names[0], source, *more)
     for name in names[1:]:
         (folder / name).symlink_to(library)
     return {
