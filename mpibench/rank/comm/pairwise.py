@@ -75,6 +75,7 @@ def measure_pairs(
     """
     rounds, links = plan_rounds(ranks, between)
     size = request.sizes("allreduce", 2)[-1]
+    longest = size / least_bytes_per_second if least_bytes_per_second else math.inf
     tags, outcomes = itertools.count(), dict[Pair, _Outcome]()
 
     def play(pairs: Sequence[Pair]) -> dict[Pair, _Outcome]:
@@ -87,6 +88,13 @@ def measure_pairs(
         # Either end's failure wins.
         return dict(sorted(reports, key=lambda report: report[1].outcome != "ok"))
 
+    def recheck(pair: Pair, control: Pair) -> _Outcome:
+        for _ in range(_RETRIES):
+            again, beside = (play([each])[each] for each in (pair, control))
+            if not (beside.seconds / again.seconds < SLOW or again.seconds > longest):
+                break
+        return again._replace(control_seconds=beside.seconds)
+
     def table() -> Pairs:
         pairs = sorted(outcomes)
         columns = zip(*((*pair, links[pair], size, *outcomes[pair]) for pair in pairs), strict=True)
@@ -95,7 +103,6 @@ def measure_pairs(
     for pairs in rounds:
         outcomes |= play(pairs)
         advance()
-    longest = size / least_bytes_per_second if least_bytes_per_second else math.inf
     pairs, rechecked, missed = sorted(outcomes), set[int](), 0
     # A pair that is faster the second time raises the yardstick, and others may look slow only then.
     while doubtful := _doubtful(so_far := table(), longest, rechecked):
@@ -104,15 +111,9 @@ def measure_pairs(
         for n in doubtful:
             if missed > 1 and not slow[n]:  # the verdict is clear, and the whole network may be slow
                 continue
-            control = pairs[
-                int(np.nanargmin(np.where(so_far.link == so_far.link[n], so_far.seconds, np.nan)))
-            ]
-            for _ in range(_RETRIES):
-                again, beside = (play([pair])[pair] for pair in (pairs[n], control))
-                outcomes[pairs[n]] = again._replace(control_seconds=beside.seconds)
-                if not (beside.seconds / again.seconds < SLOW or again.seconds > longest):
-                    break
-            missed += again.seconds > longest
+            best = int(np.nanargmin(np.where(so_far.link == so_far.link[n], so_far.seconds, np.nan)))
+            outcomes[pairs[n]] = recheck(pairs[n], control=pairs[best])
+            missed += outcomes[pairs[n]].seconds > longest
     return so_far
 
 
