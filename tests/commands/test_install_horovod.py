@@ -81,12 +81,15 @@ def test_a_wheel_is_cached_by_mpi_cuda_and_framework_versions(toolkit):
     assert len({dataclasses.replace(build, **change).key for change in [{}, *changes]}) == len(changes)
 
 
+INCLUDES = "|-include|string|-include|cstdint|-include|stdexcept"
+
+
 @pytest.mark.parametrize(
     ("version", "file", "added"),
     [
-        ("2.13.0+cpu", "/a b/ops.cc", "|-std=c++17|-g0"),
-        ("2.14.1", "/src/ops.cc", "|-std=c++20|-g0"),
-        ("2.13.0", "/src/xla_mpi_ops.cc", "|-std=c++17|-g0|-UTENSORFLOW_VERSION"),
+        ("2.13.0+cpu", "/a b/ops.cc", f"|-std=c++17|-g0{INCLUDES}"),
+        ("2.14.1", "/src/ops.cc", f"|-std=c++20|-g0{INCLUDES}"),
+        ("2.13.0", "/src/xla_mpi_ops.cc", f"|-std=c++17|-g0{INCLUDES}|-UTENSORFLOW_VERSION"),
         ("2.14.1", "/tmp/from_nvcc.cpp", ""),
     ],
 )
@@ -95,6 +98,28 @@ def test_the_compiler_wrapper_overrides_the_standard_for_horovods_own_files(tmp_
         Build(Framework("torch", version, None), MPI, None), ("printf", "|%s"), "cmake", tmp_path
     )["CXX"]
     assert subprocess.check_output([wrapper, "-std=c++14", file], text=True) == f"|-std=c++14|{file}{added}"
+
+
+def test_a_file_that_lacks_its_standard_headers_is_compiled(tmp_path):
+    """Horovod's group_table.h is such a file."""
+    (tmp_path / "group_table.cc").write_text(
+        "std::string name; std::uint8_t kind; std::logic_error error(name);"
+    )
+    wrapper = prepare(Build(Framework("torch", "2.13.0", None), MPI, None), ("c++",), "cmake", tmp_path)[
+        "CXX"
+    ]
+    for compiler, code in (("c++", 1), (wrapper, 0)):
+        command = [compiler, "-fsyntax-only", tmp_path / "group_table.cc"]
+        assert subprocess.run(command, capture_output=True).returncode == code
+
+
+def test_the_members_that_flatbuffers_assigns_to_are_not_constant(tmp_path):
+    header = tmp_path / "a b/third_party/flatbuffers/include/flatbuffers/stl_emulation.h"
+    header.parent.mkdir(parents=True)
+    header.write_text("pointer const data_; \n const size_type count_; \n const int other;")
+    environment = prepare(Build(Framework("torch", "2.13.0", None), MPI, None), ("c++",), "true", tmp_path)
+    subprocess.run([environment["HOROVOD_CMAKE"], tmp_path / "a b"], check=True)
+    assert header.read_text() == "pointer data_; \n size_type count_; \n const int other;"
 
 
 def test_horovod_finds_the_driver_where_only_libcuda_so_1_exists(tmp_path, k80_driver):

@@ -105,16 +105,18 @@ def _nccl_variables(cuda: Cuda, folder: Path) -> dict[str, str]:
 def _compiler_wrapper(framework: Framework, compiler: tuple[str, ...], driver_header: Path) -> str:
     # Horovod asks for C++14, and the last -std wins. Only .cc files get it: nvcc calls this wrapper too.
     # xla_mpi_ops.cc includes headers that TensorFlow no longer ships; without the macro it is empty.
+    # Some files use standard headers without including them, which fails since GCC 13.
     standard = 20 if framework.name == "torch" and Version(framework.version).release >= (2, 14) else 17
+    flags = f"-std=c++{standard} -g0 -include string -include cstdint -include stdexcept"
     return f"""\
 extra=
 for argument; do
     case $argument in
-        */xla_mpi_ops.cc) extra="-std=c++{standard} -g0 -UTENSORFLOW_VERSION" ;;
+        */xla_mpi_ops.cc) extra="{flags} -UTENSORFLOW_VERSION" ;;
         */cuda_util.cc)
-            extra="-std=c++{standard} -g0"
+            extra="{flags}"
             set -- -include {shlex.quote(str(driver_header))} "$@" ;;
-        *.cc) extra="-std=c++{standard} -g0" ;;
+        *.cc) extra="{flags}" ;;
     esac
 done
 exec {shlex.join(compiler)} "$@" $extra
@@ -131,8 +133,12 @@ def _cmake_wrapper(build: Build, cmake: str, python: str) -> str:
         options.append("-DCMAKE_CUDA_COMPILER=NOTFOUND")  # a stray nvcc must not break a CPU build
     elif (headers := toolkit_headers(Path(build.cuda.home))) and headers.parent != Path(build.cuda.home):
         options += [f"-DCUDAToolkit_INCLUDE_DIR={headers}", f"-DCMAKE_PREFIX_PATH={headers.parent}"]
+    # The first argument is pip's copy of the source. Its FlatBuffers assigns to constant members, which is an
+    # error since GCC 14.
     return f"""\
 [ "$1" = --build ] && exec {shlex.quote(cmake)} "$@"
+header=$1/third_party/flatbuffers/include/flatbuffers/stl_emulation.h
+[ -f "$header" ] && sed -i -E 's/const (data_|size_type count_);/\\1;/' "$header"
 exec {shlex.quote(cmake)} "$@" {shlex.join(options)}
 """
 
