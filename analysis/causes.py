@@ -176,6 +176,8 @@ def _sentences(explained: _Explained) -> Iterator[str]:
     if worth := list(filter(is_worth_mending, priced))[:3]:
         named = ", ".join(f"{KINDS[each.name].title} {each.saving:.0%}" for each in worth)
         yield f"Mending one cause would save: {named}."
+    elif unpriced := [KINDS[each.name].title for each in explained.causes if each.saving is None]:
+        yield f"Time is lost to {' and '.join(unpriced)}, but the result does not show how much."
     elif subject.is_reproduced and priced and (priced[0].saving or 0) >= 0.01:
         yield (
             f"No cause stands out. The largest is {KINDS[priced[0].name].title}, with {priced[0].saving:.0%}."

@@ -45,6 +45,13 @@ def test_a_healthy_run_has_no_cause_and_says_how_well_it_was_replayed():
     assert "The replay is within 0.1% of the measured step" in found["summary"][0]["answer"]
 
 
+def test_a_cause_of_unknown_cost_is_in_the_answer():
+    found = api.report(with_ranks(script(), host_bound=1.0)).tables
+    assert [row["cause"] for row in found["causes"]] == ["host"]
+    assert "Time is lost to waiting for the host" in found["summary"][0]["answer"]
+    assert "No cause" not in found["summary"][0]["answer"]
+
+
 def test_a_rank_with_a_slow_loader_is_late_and_the_data_of_the_others_is_no_cause():
     run = script(3, data=[[0], [1], [0]])
     assert causes(run) == [("late_rank", [1], 0.5)]

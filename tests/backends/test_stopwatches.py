@@ -103,6 +103,23 @@ def test_a_step_is_bound_by_the_host_if_the_gpu_has_no_queue_of_work(
     assert stopwatch.host_bound(2990) == expected
 
 
+def test_a_step_is_bound_by_the_host_also_if_waits_split_its_compute_phase():
+    """As under FSDP, where only a few kernels follow the last wait."""
+    need_modules("torch")
+    from mpibench.backends.torch.event_stopwatch import EventStopwatch
+
+    device = Device()
+    device.passed = 0
+    stopwatch = EventStopwatch(device.record, lambda: device.passed / 1000)
+    for _ in range(20):
+        for phase, issue, work in ((COMPUTE, 40, 15), (SYNC, 0.1, 0.3), (COMPUTE, 0.1, 0.2), (DATA, 5, 0)):
+            device.passed += issue
+            device.milliseconds = max(device.milliseconds + work, device.passed + 0.01)
+            stopwatch.lap(phase)
+        stopwatch.end_step(0)
+    assert stopwatch.host_bound(15) == 1
+
+
 def test_events_are_recorded_on_the_gpu_that_was_named(monkeypatch):
     need_modules("torch")
     from mpibench.backends.torch import event_stopwatch

@@ -118,5 +118,5 @@ class EventStopwatch(Stopwatch):
             self._host_bound.append(self._waited_for_host)
         else:
             self.add(mark.column, seconds)
-        if mark.column == COMPUTE:
-            self._waited_for_host = self._lag < min(_CLOSE_SHARE * seconds, _CLOSE_SECONDS)
+        if mark.column == COMPUTE:  # waits split the phase into laps, of which the last may be very short
+            self._waited_for_host = self._lag < min(_CLOSE_SHARE * self._row[COMPUTE], _CLOSE_SECONDS)
