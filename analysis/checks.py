@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mpibench.base.formatting import count, listed
+from mpibench.base.formatting import count, listed, period
 from mpibench.base.grouping import group_by
 from mpibench.render.content import Answer, Section, check_table
 from mpibench.report.comm_tables import comm_section, setting_of
@@ -82,5 +82,4 @@ def _name(run: Run) -> str:
 
 def _subject(results: list[Result]) -> str:
     clusters = sorted({each.scheduler.cluster for each in results if each.scheduler.cluster})
-    days = sorted({each.started[:10] for each in results if each.started})
-    return listed(*clusters[:3], " to ".join(dict.fromkeys([*days[:1], *days[-1:]])))
+    return listed(*clusters[:3], period(each.started for each in results))

@@ -179,7 +179,7 @@ def compare(
 
     if time not in ("steady", "process") or not (isinstance(threshold, Real) and 0 <= threshold <= 1):
         raise BadInput('time must be "steady" or "process", and threshold a fraction such as 0.05.')
-    before, after = (_collected([side], column) for side in (old, new))
+    before, after = (since_the_last_change(_collected([side], column)) for side in (old, new))
     return Report([comparison(before, after, time, threshold, strict)], [*before.skipped, *after.skipped])
 
 

@@ -1,6 +1,7 @@
 """Numbers as people read them."""
 
 import math
+from collections.abc import Iterable
 
 
 def number(value: float) -> str:
@@ -24,6 +25,12 @@ def count(amount: int, noun: str) -> str:
 def listed(*parts: object) -> str:
     """With commas between them, and without those that are empty."""
     return ", ".join(str(part) for part in parts if part)
+
+
+def period(times: Iterable[str]) -> str:
+    """Returns the first and the last day of these ISO 8601 times, or their only day."""
+    days = sorted({time[:10] for time in times if time})
+    return f"{days[0]} to {days[-1]}" if len(days) > 1 else "".join(days)
 
 
 def valid_text(text: str) -> str:

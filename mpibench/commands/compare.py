@@ -4,6 +4,7 @@ For use after a change of driver, library or machine. Launch each point several 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mpibench.base.formatting import count
 from mpibench.base.user_files import user_path
@@ -32,14 +33,16 @@ def main(argv: Sequence[str]) -> int:
     from mpibench.report.output import Outputs, print_skipped, show
     from mpibench.results.collection import collect_each
     from mpibench.runs.context import Context
+    from mpibench.runs.latest import since_the_last_change
 
-    old, new = collect_each([[arguments.old], [arguments.new]], arguments.column, PROCESSES)
-    print_skipped(old)
-    print_skipped(new)
+    sides = collect_each([[arguments.old], [arguments.new]], arguments.column, PROCESSES)
+    old, new = map(since_the_last_change, sides)
+    both = replace(new, skipped=[*old.skipped, *new.skipped])
+    print_skipped(both)
     section = comparison(old, new, arguments.time, arguments.threshold, arguments.strict)
     show(
         [section],
-        new,
+        both,
         Context(arguments.time),
         Outputs(arguments.json, junit=arguments.junit, command="compare"),
     )

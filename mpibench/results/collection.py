@@ -19,7 +19,7 @@ from mpibench.results.failure import Failure, read_failure
 from mpibench.results.hdf5 import read_result
 from mpibench.results.nccl_logs import NcclLog, is_nccl_log, read_nccl_log
 from mpibench.results.other_files import what_else
-from mpibench.results.rounds import rounds_among
+from mpibench.results.rounds import point_of, rounds_among
 from mpibench.results.run import Run
 from mpibench.results.stored_prediction import StoredPrediction, read_prediction
 from mpibench.results.tables.reading import TABLE_SUFFIXES, NoLaunches, read_timing_table
@@ -204,7 +204,7 @@ def _files_below(top: Path, skipped: list[str], every_round: bool) -> Iterator[P
         folders[:] = [name for name in folders if not name.startswith(".mpibench-")]
         rounds = [] if every_round else rounds_among(Path(folder, name) for name in folders)
         if rounds:  # results beside them are from a release that had no rounds
-            own = [name for name in names if re.search(r"-[0-9a-f]{10}-r\d+\.", name)]
+            own = list(filter(point_of, names))
             names[:] = [name for name in names if name not in own]
             folders[:] = [name for name in folders if Path(folder, name) not in rounds[:-1]]
             if earlier := len(rounds) - 1 + bool(own):

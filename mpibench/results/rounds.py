@@ -25,3 +25,9 @@ def round_began(folder: Path) -> datetime | None:
 def rounds_among(folders: Iterable[Path]) -> list[Path]:
     """Returns the oldest first."""
     return sorted(filter(round_began, folders))
+
+
+def point_of(file_name: str) -> str | None:
+    """Returns what the names of all repeats of a sweep's point begin with, or None for another file."""
+    repeat = re.match(r"(.+-[0-9a-f]{10})-r\d+\.", file_name)
+    return repeat[1] if repeat else None

@@ -16,6 +16,7 @@ from mpibench.base.units import size
 from mpibench.config.identity import Differences, Identity
 from mpibench.results.comm import CommRun, bandwidths
 from mpibench.results.device_speeds import SPEEDS, speeds_of
+from mpibench.results.rounds import point_of
 from mpibench.results.run import Run
 from mpibench.runs.changes import Change, changes_in
 
@@ -189,6 +190,6 @@ def _slowest_of_each(hosts: np.ndarray, speeds: np.ndarray) -> dict[str, float]:
 
 def _night_of(observation: Observation) -> object:
     path = observation.path
-    if path and (repeat := re.fullmatch(r"(.+-[0-9a-f]{10})-r\d+", path.stem)):
-        return path.parent, repeat[1]
+    if path and (point := point_of(path.name)):
+        return path.parent, point
     return id(observation)

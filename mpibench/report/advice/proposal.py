@@ -5,7 +5,7 @@ from functools import partial
 
 from mpibench.advice.candidates import Option, options_of
 from mpibench.advice.recommendation import Advice, Forecast, Recommendation
-from mpibench.base.formatting import count, listed
+from mpibench.base.formatting import count, listed, period
 from mpibench.base.units import duration
 from mpibench.config.question import NO_CHANGE
 from mpibench.render.content import Column, Document, Figure, Row, Table, filled
@@ -180,10 +180,10 @@ def _method(forecast: Forecast) -> str:
             f"trained in a parallel layout with {count(run.shape.data_ranks, 'replica')} at the smallest "
             f"size ({setup})"
         )
-    days = sorted({each.started[:10] for each in runs if each.started})
+    days = period(each.started for each in runs)
     words = f"{curve.model} was {how} on {where}. "
     if days:
-        words += f"The measurements are from {' to '.join(dict.fromkeys([days[0], days[-1]]))}. "
+        words += f"The measurements are from {days}. "
     launches = f"{repeats[0]} to " * (len(repeats) > 1) + count(repeats[-1], "launch")
     words += f"Each measured size is the mean of {launches}"
     if run.measured_steps:

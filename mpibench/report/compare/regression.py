@@ -17,7 +17,6 @@ from mpibench.results.failure import Failure
 from mpibench.results.run import Clock
 from mpibench.runs.context import CLOCK_NAMES, Context
 from mpibench.runs.equivalence import unify_equivalent
-from mpibench.runs.latest import since_the_last_change
 from mpibench.runs.matching import matched, names_of, points_that_failed
 from mpibench.runs.points import Point, different_networks, grouped, points_of, row_of
 
@@ -40,7 +39,7 @@ def comparison(old: Collection, new: Collection, clock: Clock, threshold: float,
     if (old.traces or new.traces) and not ((old.runs or old.comms) and (new.runs or new.comms)):
         section = compare_traces(old, new, threshold)
     else:
-        section = compare(since_the_last_change(old), since_the_last_change(new), clock, threshold)
+        section = compare(old, new, clock, threshold)
     rows = section.tables[0].rows
     worse = [row for row in rows if row["regression"]]
     problems = {row["point"]: f"It is worse: {row.get('finding', 'it now fails')}." for row in worse}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from mpibench.base.formatting import count, number
+from mpibench.base.formatting import count, listed, number, period
 from mpibench.base.grouping import group_by
 from mpibench.base.units import bandwidth, flop_rate
 from mpibench.render.content import Answer, Column, Figure, Row, Section, Table, check_table, filled, warning
@@ -80,10 +80,9 @@ def history_sections(record: Record) -> list[Section]:
         Table.json_only("series", [row for check in checks for row in _series_rows(check)]),
         check_table(problems),
     ]
-    first, last = (each(o.time for o in record.observations) for each in (min, max))
     clusters = sorted({str(o.identity["cluster"]) for o in record.observations if "cluster" in o.identity})
     answer = Answer(1, "Has the cluster changed?", findings[0], figures[0], is_failure=bool(losses))
-    subject = ", ".join([*clusters[:3], f"{first:%Y-%m-%d} to {last:%Y-%m-%d}"])
+    subject = listed(*clusters[:3], period(each.started for each in record.observations))
     return [
         Section(
             "History",

@@ -10,6 +10,7 @@ import pytest
 
 from mpibench import api
 from mpibench.cli import main
+from mpibench.results.failure import Failure, write_failure
 from mpibench.results.rounds import rounds_among
 from tests.commands.test_acceptance import four_nodes
 from tests.support.needs import ROOT
@@ -76,6 +77,25 @@ def test_a_repaired_link_passes_and_the_report_has_only_the_nights_since(tmp_pat
     assert report.passed
     assert "changed on 2026-03-09" in report.skipped[0]
     assert len(api.load_runs(folder)) == 11
+
+
+def test_a_comparison_says_which_nights_it_left_out(tmp_path, capsys):
+    old, new = nights(tmp_path / "old", range(4)), nights(tmp_path / "new", ())
+    assert "changed on 2026-03-05" in api.compare(old, new).skipped[0]
+    main(["compare", str(old), str(new), "--json"])
+    assert "changed on 2026-03-05" in json.loads(capsys.readouterr().out)["skipped"][0]["reason"]
+
+
+def test_only_the_failures_of_each_folders_latest_round_fail_the_history(tmp_path):
+    first, second = nights(tmp_path / "first", ()), tmp_path / "second"
+    rounds = [first / "round-2026-03-01T000000Z", first / "round-2026-03-02T000000Z"]
+    for folder in (*rounds, second):
+        folder.mkdir()
+    save(second / "round-2026-03-03T000000Z", planted(started=day(3)))
+    failure = Failure("ranks=2", {"ranks": 2}, 1, "error", "it exited with 1", "", "a.log")
+    for folder, passes in ((first, True), (rounds[0], True), (rounds[1], False)):
+        write_failure(folder / "lenet-n2-0123456789-r1.failed.json", failure)
+        assert api.history(first, second).passed == passes
 
 
 def test_an_even_cluster_has_no_change_and_its_nights_are_pooled(tmp_path):
