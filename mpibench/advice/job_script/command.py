@@ -36,6 +36,7 @@ class JobCommand:
     preparation: Sequence[str] = ()  # lines of bash before the ranks start
     in_each_rank: str = ""  # words of bash that set a rank's own variables, and then run what follows
     notes: list[str] = field(default_factory=list)
+    how_to_submit: str = ""  # a sentence about its inputs, which a proposal leaves out
     is_timed: bool = True  # it does the work that the option's time is for
     scope: Literal["rank", "node", "job"] = "rank"  # it is started once for each of these
 
@@ -58,11 +59,12 @@ def _training(option: Option, work: Work) -> JobCommand:
     rows += [" ".join(part) for part in in_parts(passed, 4)]
     if settings.get("dataset", "synthetic") != "synthetic" or "paced" in run.flags:
         return JobCommand(rows)
-    note = (
-        "The speed was measured on synthetic data, which teaches the model nothing, so the job asks for your "
-        "data: sbatch SCRIPT DATASET [--data-dir DIR]."
+    return JobCommand(
+        [*rows, '--dataset "$@"'],
+        {"DATASET": "the data set to train on"},
+        notes=["The speed was measured on synthetic data."],
+        how_to_submit="The job asks for your data: sbatch SCRIPT DATASET [--data-dir DIR].",
     )
-    return JobCommand([*rows, '--dataset "$@"'], {"DATASET": "the data set to train on"}, notes=[note])
 
 
 def _settings_to_pass(option: Option, work: Work, run: Run) -> dict[str, Any]:
@@ -149,15 +151,17 @@ def _own_words(option: Option, work: Work) -> JobCommand:
 
     if unknown:
         notes.append("The length of the training is not known. Give --epochs and --epoch-size to fill it in.")
+    how_to_submit = ""
     if inputs:
-        notes.append(f"So the job asks you for the length: sbatch SCRIPT {' '.join(inputs)}.")
+        how_to_submit = f"The job asks you for the length: sbatch SCRIPT {' '.join(inputs)}."
     elif run.is_watched and not sets_length:
         notes.append(
             "The script itself decides how long it trains. mpibench sets the length if you sweep the script "
             "with {epochs} or {total_steps} among its arguments."
         )
     is_timed = not unknown and (sets_length or not work.is_only_a_unit)
-    return JobCommand([" ".join(map(_quoted, words))], inputs, notes=notes, is_timed=is_timed)
+    row = " ".join(map(_quoted, words))
+    return JobCommand([row], inputs, notes=notes, how_to_submit=how_to_submit, is_timed=is_timed)
 
 
 def _quoted(word: str) -> str:

@@ -34,7 +34,8 @@ def job_script(option: Option, work: Work) -> str:
         lines.append(f"# Expected to take {expected} ({low} to {high}). {limit}")
     elif not minutes:
         lines.append("# No time limit could be estimated, so pass one: sbatch --time=...")
-    lines += [f"# {' '.join(words.split())}" for words in job_notes(option, work)]
+    notes = [*job_notes(option, work), command.how_to_submit]
+    lines += [f"# {' '.join(words.split())}" for words in notes if words]
     lines.append("")
     for place, meaning in enumerate(command.inputs.values(), 1):
         lines.append(f': "${{{place}:?give {meaning}: sbatch SCRIPT {" ".join(command.inputs)}}}"')

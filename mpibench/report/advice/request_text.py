@@ -1,6 +1,5 @@
 """The request of a proposal, in prose for a reviewer."""
 
-import re
 from datetime import UTC, datetime
 
 from mpibench.advice.candidates import Option
@@ -18,7 +17,7 @@ def request_paragraphs(recommendation: Recommendation) -> list[str]:
     caveats += declined_findings(recommendation.forecasts)
     if job := choice.chosen.get("recommended"):
         request = _request(recommendation, job)
-        caveats = [*map(_without_command, caveats_of(recommendation, job)), *caveats]
+        caveats = [*caveats_of(recommendation, job), *caveats]
     else:
         request = f"No size is requested, because {choice.reason}."
         caveats = [choice.open_question, *caveats]
@@ -26,11 +25,6 @@ def request_paragraphs(recommendation: Recommendation) -> list[str]:
     if text := " ".join(filter(None, caveats)).replace("`", ""):
         paragraphs.append(f"Caveats: {text}")
     return paragraphs
-
-
-def _without_command(caveat: str) -> str:
-    """A reviewer needs the fact, and not how to submit the job."""
-    return re.sub(r", which teaches .*", ".", "" if caveat.startswith("So the job asks") else caveat)
 
 
 def _request(recommendation: Recommendation, job: Option) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from mpibench.advice.candidates import Option
+from mpibench.advice.job_script.command import job_command
 from mpibench.advice.job_script.script import job_notes
 from mpibench.advice.recommendation import Recommendation
 from mpibench.advice.safe_batches import is_rounded_from
@@ -166,7 +167,8 @@ def recommendation_finding(recommendation: Recommendation) -> str:
         cost = f" The estimated wall time is {Column('seconds', '', duration).cell(row)}, including start-up."
         cost += f" The estimated cost is {number(row['charged_hours'])} {device_name(recommendation)}-hours"
         cost += f", or {number(row['node_hours'])} node-hours." if row["node_hours"] else "."
-    caveats = "".join(f" {words}" for words in caveats_of(recommendation, option))
+    notes = [*caveats_of(recommendation, option), job_command(option, recommendation.work).how_to_submit]
+    caveats = "".join(f" {words}" for words in notes if words)
     only = " No other size is known." if len(recommendation.options) == 1 else ""
     reason = "" if only else f"This is {choice.reason}. "
     request = f"request {where}. {reason}Its speed is {row['status']}"
