@@ -23,6 +23,8 @@ PARTS = (
     "phases",
     "two-ranks",
     "tests",
+    "plans",
+    "recording",
     "defaults",
 )
 _FIRST_TESTS = "test_streams or (torch and cpus_loss_curve) or sharded_training or large_step"

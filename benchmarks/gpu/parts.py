@@ -7,6 +7,7 @@ import gc
 import itertools
 import json
 import os
+import re
 import statistics
 import sys
 import tempfile
@@ -22,14 +23,16 @@ from unittest import mock
 import torch
 
 from benchmarks.gpu.journal import Journal, Row
+from benchmarks.gpu.running import ROOT
 from benchmarks.interleaving import ratios
 from benchmarks.peers.gpu_loops import time_loop
-from mpibench import train
+from mpibench import api, train
 from mpibench.backends.selection import load_backend, why_no_horovod
 from mpibench.backends.torch.devices import device_of, module_of
 from mpibench.backends.torch.trainer import TorchTrainer
 from mpibench.base.bundled import bundled_files
 from mpibench.config.options import format_value
+from mpibench.errors import BadInput
 from mpibench.hardware.accelerators import find_gpus
 from mpibench.prediction.memory import Memory, Size
 from mpibench.rank.training.meters import Meters
@@ -49,7 +52,19 @@ _WORK = {
     "resnet50": ({"resolution": 224, "width": 64}, 128),
     "gpt": ({"vocabulary": 50257, "context": 1024, "width": 768, "depth": 12, "heads": 12}, 8),
 }
+# The model, the batch size and the activation checkpointing.
+_PLANNED = [
+    ("gpt:small", 4, "none"),
+    ("gpt:small", 32, "none"),
+    ("llama:135m", 16, "none"),
+    ("llama:135m", 16, "full"),
+    ("llama:1b", 1, "none"),
+    ("llama:1b", 4, "none"),
+    ("llama:1b", 8, "full"),
+    ("llama:3b", 2, "full"),
+]
 if SMALL:
+    _PLANNED = [("gpt", 4, "none"), ("llama", 4, "full")]
     _WORK = {
         "resnet50": ({"resolution": 32, "width": 8}, 4),
         "gpt": ({"vocabulary": 300, "context": 16, "width": 32, "depth": 2, "heads": 2}, 4),
@@ -290,6 +305,58 @@ def _memory(model: str, batch_sizes: tuple[int, int, int]) -> Iterator[Row]:
     yield {"error": error, "target": target, "met": abs(error) <= 0.1}
 
 
+def plans() -> Iterator[Case]:
+    """Compares `mpibench plan` with trainings on this GPU. No run of mpibench is in the planner's fit."""
+    for case in _PLANNED:
+        yield " ".join(map(str, case)), partial(_planned, *case)
+
+
+def _planned(model: str, batch_size: int, checkpointing: str) -> Iterator[Row]:
+    known = "H100" if SMALL else FOUND.gpus[0].name
+    fixed = {"batch_size": batch_size, "sharding": "none", "activation_checkpointing": checkpointing}
+    try:
+        report = api.plan(model, nodes=1, gpus_per_node=1, gpu=known, global_batch_size=batch_size, **fixed)
+    except BadInput as error:
+        yield {"skipped": str(error)}
+        return
+    plan = report.tables["plans"][0]
+    if not plan["fits"]:
+        yield {"skipped": "the plan says that it does not fit"}
+        return
+    flags = f"{_BRIEFLY} --model {model} --batch-size {batch_size} --sync fsdp"
+    run = ours(flags + " --activation-checkpointing" * (checkpointing == "full"))
+    seconds = step_seconds(run)
+    yield {
+        "step_ms": 1000 * seconds,
+        "error of the step": plan["step_seconds"] / seconds - 1,
+        "inside the interval": plan["step_seconds_low"] <= seconds <= plan["step_seconds_high"],
+        "peak_memory_bytes": run.peak_memory_bytes,
+        "error of the memory": plan["peak_memory_bytes"] / run.peak_memory_bytes - 1,
+    }
+
+
+def recording() -> Iterator[Case]:
+    """Measures how much the recorder slows a script. At the smaller batch size, the host limits the speed."""
+    for number in range(_ROUNDS):
+        yield f"round {number + 1}", partial(_recorded_round, backwards=bool(number % 2))
+
+
+def _recorded_round(backwards: bool) -> Iterator[Row]:
+    batch_sizes = [1, batch_size_of("gpt")]
+    device = "cpu" if SMALL else str(device_of(FOUND.gpus[0]))
+    script = ["-m", "benchmarks.gpu.own_loop", json.dumps([_WORK["gpt"][0], batch_sizes, device, 3 * _STEPS])]
+    shell, seconds = Shell.with_gpus(Path(tempfile.mkdtemp(dir=_scratch.name))), {}
+    commands = {"alone": script, "recorded": ["-m", "mpibench.record", "--steps", "9999", *script]}
+    for name in sorted(commands, reverse=backwards):
+        # The recorder exits with 1, as the script ends before the window is full.
+        done = shell.run([sys.executable, *commands[name]], env={"PYTHONPATH": str(ROOT)})
+        if not (printed := re.search(r"^seconds (.*)", done.out, re.MULTILINE)):
+            sys.exit(done.err)
+        seconds[name] = json.loads(printed[1])
+    for batch_size, alone, recorded in zip(batch_sizes, seconds["alone"], seconds["recorded"], strict=True):
+        yield {"batch_size": batch_size, "step_ms": 1000 * alone, "recorded over alone": recorded / alone}
+
+
 def defaults() -> Iterator[Case]:
     for model in ["lenet"] if SMALL else bundled_files("models"):
         yield model, partial(_default, model)
@@ -314,6 +381,8 @@ PARTS: dict[str, Callable[[], Iterator[Case]]] = {
     "phases": phases,
     "two-ranks": two_ranks,
     "transformers": transformers,
+    "plans": plans,
+    "recording": recording,
     "defaults": defaults,
     **{model: partial(speed, model) for model in _WORK},
 }
