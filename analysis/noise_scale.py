@@ -10,8 +10,9 @@ from mpibench.config.identity import Identity
 from mpibench.render.content import Answer, Column, Figure, Row, Section, Table
 from mpibench.render.plots import legend_below, logarithmic_y, plot_rows
 from mpibench.results import noise_scale
+from mpibench.results.arrays import GradientNorms
 from mpibench.results.noise_scale import NoiseScale, rounded
-from mpibench.results.run import GradientNorms, Run
+from mpibench.results.run import Run
 from mpibench.runs.context import Context
 from mpibench.runs.learning import recipe_labels, recipe_of
 

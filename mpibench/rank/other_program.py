@@ -29,8 +29,9 @@ from mpibench.config.settings import Settings, settings_with
 from mpibench.rank.inputs import command_inputs
 from mpibench.rank.placing.without_mpi import add_links, oversubscription, place_program
 from mpibench.rank.saving.result_writer import ResultWriter, new_result
+from mpibench.results.arrays import Steps
 from mpibench.results.destination import check_destination
-from mpibench.results.run import Run, Steps
+from mpibench.results.run import Run
 from mpibench.results.variables import relevant_environment
 from mpibench.schedulers.detection import detect_launch
 

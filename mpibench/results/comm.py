@@ -10,7 +10,8 @@ import numpy as np
 
 from mpibench.config.links import has_one_speed
 from mpibench.config.registry import HOST_EXCHANGE
-from mpibench.results.run import Result, attribute, column
+from mpibench.results.arrays import column
+from mpibench.results.run import Result, attribute
 
 SLOW = 0.6  # of the bandwidth of the good links of its class
 

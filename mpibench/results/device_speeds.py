@@ -3,8 +3,8 @@
 import numpy as np
 
 from mpibench.base.grouping import group_by
+from mpibench.results.arrays import Ranks
 from mpibench.results.comm import CommRun
-from mpibench.results.run import Ranks
 
 SPEEDS = {"flops_per_second": "compute", "memory_bytes_per_second": "memory"}  # the columns of `Ranks`
 SLOW_DEVICE = 0.8  # of the median of its like

@@ -16,10 +16,11 @@ from mpibench.base.formatting import valid_text
 from mpibench.base.redaction import redact_command, redact_variables
 from mpibench.config.comm import COLLECTIVES
 from mpibench.errors import BadInput
+from mpibench.results.arrays import Epochs, GradientNorms, Ranks, Steps
 from mpibench.results.comm import CommRun, Pairs, Sizes
 from mpibench.results.groups import Group, declarations
 from mpibench.results.h5_reading import read_array, read_attributes, read_columns, read_tree
-from mpibench.results.run import PHASES, Epochs, GradientNorms, Ranks, Result, Run, Steps, stored_fields
+from mpibench.results.run import PHASES, Result, Run, stored_fields
 from mpibench.results.step_log import StepLog
 from mpibench.results.upgrade import upgrade_run
 from mpibench.results.validation import check_result, checked, checked_group

@@ -13,9 +13,9 @@ import numpy as np
 from mpibench.base.user_files import read_text
 from mpibench.config.arguments import MOST_RANKS
 from mpibench.errors import BadInput
+from mpibench.results.arrays import Ranks
 from mpibench.results.comm import CommRun, Sizes, bus_factor
 from mpibench.results.groups import Exchange, StoredSettings
-from mpibench.results.run import Ranks
 
 SUFFIXES = (".txt", ".log", ".out", ".err")  # that are looked at in a folder
 LIMIT_BYTES, _LOOKED_AT_BYTES, _MOST_TESTS = 2**26, 2**22, 1000

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpibench.results.run import GradientNorms
+from mpibench.results.arrays import GradientNorms
 
 LEAST_PROBES = 20
 _MOST_STRETCHES, _PROBES_PER_STRETCH = 8, 25

@@ -7,7 +7,7 @@ from mpibench import api
 from mpibench.config.question import Question
 from mpibench.prediction.batch_size.critical import fit_critical_batch
 from mpibench.prediction.batch_size.noise_bound import noise_bound
-from mpibench.results.run import GradientNorms
+from mpibench.results.arrays import GradientNorms
 from tests.support.runs import learned, planted, with_ranks
 
 RECIPE = {

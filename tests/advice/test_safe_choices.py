@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from mpibench import api
+from mpibench.results.arrays import Epochs
 from mpibench.results.failure import Failure, write_failure
-from mpibench.results.run import Epochs
 from tests.advice.test_requests import choices
 from tests.prediction.test_step_model import link
 from tests.support.runs import planted, save, with_phases, with_ranks

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from mpibench.results.arrays import GradientNorms
 from mpibench.results.noise_scale import NoiseScale, critical_batch_size, estimate
-from mpibench.results.run import GradientNorms
 from tests.support.known_noise import GRADIENTS, TRUTH
 
 

@@ -5,8 +5,9 @@ import itertools
 
 import numpy as np
 
+from mpibench.results.arrays import Epochs, Ranks, Steps
 from mpibench.results.hdf5 import encode
-from mpibench.results.run import Epochs, Ranks, Run, Steps
+from mpibench.results.run import Run
 
 _launches = itertools.count()
 

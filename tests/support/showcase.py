@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from mpibench.hardware.topology.listing import parse_listing
+from mpibench.results.arrays import Ranks
 from mpibench.results.comm import CommRun, Pairs, Sizes
-from mpibench.results.run import Ranks
 from tests.support.gpus import K80
 from tests.support.runs import learned, planted, with_phases, with_ranks
 

@@ -6,9 +6,9 @@ from mpibench.config.comm import CommSettings
 from mpibench.rank.comm.pairwise import measure_pairs
 from mpibench.rank.comm.program import expectation_settings, least_of
 from mpibench.results.acceptance import judge
+from mpibench.results.arrays import Ranks
 from mpibench.results.comm import CommRun
 from mpibench.results.groups import Exchange, StoredSettings
-from mpibench.results.run import Ranks
 from mpibench.runtime.network import find_connection
 from mpibench.runtime.world import World
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from mpibench.backends.collectives import CollectiveBackend, HasDeviceWork
 from mpibench.errors import BadInput
+from mpibench.results.arrays import Ranks
 from mpibench.results.device_speeds import SPEEDS, relative_speeds, slow_ranks
-from mpibench.results.run import Ranks
 from mpibench.runtime.watchdog import heartbeat
 
 Test = tuple[Callable[[], Any], float]  # a call, and its FLOPs or bytes

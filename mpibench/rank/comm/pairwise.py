@@ -14,8 +14,8 @@ from mpibench.backends.collectives import CollectiveBackend
 from mpibench.config.comm import CommSettings
 from mpibench.rank.comm.rounds import Pair, plan_rounds
 from mpibench.rank.comm.timing import time_collective
+from mpibench.results.arrays import Ranks
 from mpibench.results.comm import SLOW, Pairs
-from mpibench.results.run import Ranks
 from mpibench.runtime.world import World
 
 TIMED_OUT = "timed out"

@@ -38,11 +38,11 @@ from mpibench.rank.saving.result_writer import ResultWriter, new_result
 from mpibench.rank.startup import Startup
 from mpibench.render.progress import Progress
 from mpibench.results.acceptance import judge
+from mpibench.results.arrays import Ranks
 from mpibench.results.comm import CommRun, Pairs, Sizes
 from mpibench.results.destination import check_destination
 from mpibench.results.device_speeds import device_problems
 from mpibench.results.expectation import LEAST_BYTES, OF_EXPECTED, read_expectation
-from mpibench.results.run import Ranks
 from mpibench.runtime.network import find_connection
 from mpibench.runtime.tuning import apply_knobs
 from mpibench.runtime.world import World

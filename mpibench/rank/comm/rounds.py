@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from mpibench.base.grouping import group_by
 from mpibench.config.links import CROSS_NODE
 from mpibench.hardware.cards import PATHS
-from mpibench.results.run import Ranks
+from mpibench.results.arrays import Ranks
 
 Pair = tuple[int, int]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from mpibench.backends.watcher import ProbedStep, Watcher
 from mpibench.errors import BadInput
-from mpibench.results.run import GradientNorms
+from mpibench.results.arrays import GradientNorms
 from mpibench.runtime.world import World
 
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from mpibench.backends.watcher import Holdings
-from mpibench.results.run import UNSEEN_LOSS, Epochs, Ranks, Run, Steps
+from mpibench.results.arrays import Epochs, Ranks, Steps
+from mpibench.results.run import UNSEEN_LOSS, Run
 from mpibench.runtime.timeline.traffic import REDUCTIONS, Traffic
 
 _OF_REAL_RUNS = ("non_finite_loss", "short_window", "same_batches", "shared_nodes")  # these warnings

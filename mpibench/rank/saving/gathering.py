@@ -12,7 +12,8 @@ from mpibench.rank.saving import provenance
 from mpibench.rank.saving.checks import check_run
 from mpibench.rank.saving.result_writer import ResultWriter, new_result
 from mpibench.rank.training.loop import Evaluation
-from mpibench.results.run import Epochs, Run, Steps
+from mpibench.results.arrays import Epochs, Steps
+from mpibench.results.run import Run
 from mpibench.runtime.stopwatch import LOSS
 from mpibench.runtime.world import World
 

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 from mpibench.errors import MpibenchError
 from mpibench.hardware import inventory
 from mpibench.rank.saving import provenance
+from mpibench.results.arrays import Ranks
 from mpibench.results.comm import CommRun
 from mpibench.results.destination import Destination
 from mpibench.results.hdf5 import encode
-from mpibench.results.run import Ranks, Run
+from mpibench.results.run import Run
 from mpibench.runtime.watchdog.client import Watchdog
 
 Kind = TypeVar("Kind", Run, CommRun)

@@ -26,7 +26,8 @@ from mpibench.rank.training.control import ControlRequest
 from mpibench.rank.training.early_stopping import imprecision_warning
 from mpibench.rank.training.loop import Loop
 from mpibench.rank.training.meters import Meters
-from mpibench.results.run import GradientNorms, Run
+from mpibench.results.arrays import GradientNorms
+from mpibench.results.run import Run
 from mpibench.results.step_log import StepLog
 from mpibench.runtime.world import CollectiveError
 

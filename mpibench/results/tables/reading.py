@@ -13,8 +13,9 @@ from mpibench.base.formatting import valid_text
 from mpibench.base.user_files import read_text
 from mpibench.errors import BadInput
 from mpibench.render.exports import EXPORT_COLUMN, EXPORT_COMMENT
+from mpibench.results.arrays import Epochs, Ranks
 from mpibench.results.other_files import NO_SCALING
-from mpibench.results.run import Assumption, Epochs, Ranks, Reported, Run
+from mpibench.results.run import Assumption, Reported, Run
 from mpibench.results.tables.cells import GPU_WORDS, Notation, doubtful_number, is_missing, split_quantity
 from mpibench.results.tables.headers import BATCH, GPUS, WORKERS, meaning_of, words_of
 from mpibench.results.tables.other_columns import read_other_columns

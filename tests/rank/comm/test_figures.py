@@ -12,8 +12,8 @@ from mpibench.config.comm import CommSettings, parse_bytes
 from mpibench.errors import BadInput
 from mpibench.rank.comm.rounds import tournament
 from mpibench.report.comm_tables import comm_section
+from mpibench.results.arrays import Ranks
 from mpibench.results.comm import Pairs, bandwidths
-from mpibench.results.run import Ranks
 from tests.support.showcase import comm
 
 

@@ -15,10 +15,10 @@ from mpibench.hardware import rails
 from mpibench.hardware.cards import PATHS
 from mpibench.rank.comm.rounds import plan_rounds
 from mpibench.results.acceptance import judge
+from mpibench.results.arrays import Ranks
 from mpibench.results.collection import collect
 from mpibench.results.comm import Pairs
 from mpibench.results.link_logs import read_link_log
-from mpibench.results.run import Ranks
 from tests.support.needs import need_modules
 from tests.support.runs import save
 from tests.support.showcase import comm

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from mpibench.rank.comm import pairwise
-from mpibench.results.run import Ranks
+from mpibench.results.arrays import Ranks
 
 
 class EveryRank:
