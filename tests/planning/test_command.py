@@ -51,7 +51,11 @@ def test_the_first_question_of_a_proposal_is_answered_without_a_framework(tmp_pa
     assert first["gpu_hours"] == pytest.approx(2e12 / first["tokens_per_second"] * 64 / 3600)
     assert 0.3 < first["mfu"] < 0.55  # Meta reports 38 to 43% for Llama 3
     assert found["smallest"][0]["nodes"] in (2, 3)  # its states alone fill 1.6 nodes
-    assert "This is an estimate, and not a measurement" in (tmp_path / "out/proposal.md").read_text()
+    proposal = (tmp_path / "out/proposal.md").read_text()
+    assert "This is an estimate, and not a measurement" in proposal
+    assert "We request 8 nodes (64 H100 GPUs in all)" in proposal
+    hours = 1.1 * first["gpu_hours_high"]
+    assert f"{hours / 8:,.0f} node-hours, or {hours:,.0f} GPU-hours" in proposal
     assert "--tensor-model-parallel-size" in (tmp_path / "plan.html").read_text()
 
 

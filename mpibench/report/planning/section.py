@@ -34,7 +34,8 @@ def plan_section(outcome: Outcome, site: Target) -> Section:
     job = best.job
     title = "The best layouts" if best.fits else "The layouts that need the least memory, of which none fits"
     notes = [
-        "All figures are estimates. Brackets show 90% intervals, and the memory is that of the fullest GPU."
+        "All figures are estimates. Brackets show 90% intervals, and the memory is that of the fullest GPU.",
+        "dp, tp and pp are the degrees of data, tensor and pipeline parallelism. vp counts a stage's chunks.",
     ]
     table = Table("", title, filled(_COLUMNS, rows[:_SHOWN]), rows[:_SHOWN], notes)
     figure = Figure("The estimated memory and time of the best layouts, by part.", partial(draw_parts, shown))
@@ -56,7 +57,11 @@ def plan_section(outcome: Outcome, site: Target) -> Section:
         if each
     ]
     today = f"{datetime.now(UTC):%Y-%m-%d}"
-    paragraphs = [f"Prepared on {today}. {words.ESTIMATE}", " ".join(verdict), basis[0], *doubts]
+    opening, heading = f"Prepared on {today}.", "Estimate of the resources needed"
+    if best.fits and (tokens := outcome.request.tokens):
+        opening, heading = f"{opening} {words.request(best, rows[0], tokens)}", "Resource request"
+    speed = f"{words.verdict(best, rows[0], None)} {words.smallest(outcome)}"
+    paragraphs = [opening, speed, f"{words.ESTIMATE} {basis[0]}", *doubts]
     question = "Will it fit, and how fast will it train?"
     return Section(
         "Plan",
@@ -66,9 +71,7 @@ def plan_section(outcome: Outcome, site: Target) -> Section:
         subject=f"{job.model.name} on {job.gpus:,} {job.gpu.name}, {today}",
         listings=listings if best.fits else (),
         answers=[Answer(1, question, " ".join(verdict), figure, table)],
-        document=lambda: Document(
-            "proposal", "Estimate of the resources needed", [(paragraphs, table, figure)]
-        ),
+        document=lambda: Document("proposal", heading, [(paragraphs, table, figure)]),
     )
 
 

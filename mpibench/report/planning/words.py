@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from mpibench.base.formatting import count, large_number, number
 from mpibench.base.units import bandwidth, duration, flop_rate, gigabytes, slurm_seconds
+from mpibench.planning.gpus import GIB
 from mpibench.planning.layouts import Layout
 from mpibench.planning.request import Outcome
 from mpibench.planning.search import Plan
@@ -13,8 +14,9 @@ from mpibench.schedulers.target import Target
 
 ESTIMATE = (
     "This is an estimate, and not a measurement. It was made with mpibench, which replays the step of each "
-    "parallel layout on a model of the GPUs and their links. That model is fitted to published training runs."
+    "parallel layout on a model of the GPUs and their links."
 )
+_MARGIN = 0.1
 _SHARDINGS = {"none": "", "optimizer": ", sharded optimizer", "full": ", fully sharded"}
 _CHECKPOINTINGS = {"none": "no", "selective": "selective", "full": "full"}
 
@@ -31,7 +33,7 @@ def layout_name(layout: Layout) -> str:
 
 def verdict(best: Plan, row: Row, tokens: float | None) -> str:
     job = best.job
-    where = f"{count(job.nodes, 'node')} with {job.gpus:,} {job.gpu.name}"
+    where = f"{count(job.nodes, 'node')} with {count(job.gpus, f'{job.gpu.name} GPU')}"
     if not best.fits:
         part, _ = max(best.memory._asdict().items(), key=lambda each: each[1])
         return (
@@ -51,6 +53,21 @@ def verdict(best: Plan, row: Row, tokens: float | None) -> str:
             "failures."
         )
     return text
+
+
+def request(best: Plan, row: Row, tokens: float) -> str:
+    """Returns what a proposal asks for."""
+    job, seconds = best.job, (1 + _MARGIN) * row["seconds_high"]
+    expected, low, high = (duration(row[f"seconds{end}"]) for end in ("", "_low", "_high"))
+    return (
+        f"We request {count(job.nodes, 'node')} ({count(job.gpus, f'{job.gpu.name} GPU')} in all) to train "
+        f"{job.model.name}, a model of {large_number(job.model.parameters)} parameters, on "
+        f"{large_number(tokens)} tokens. We expect it to take {expected}, with a 90% interval of {low} to "
+        f"{high}. The request starts from the upper end of that interval, and adds {_MARGIN:.0%} for "
+        f"start-up, evaluation, checkpoints and failures. That gives a wall time of {duration(seconds)}, "
+        f"and a total of {number(seconds / 3600 * job.nodes)} node-hours, or "
+        f"{number(seconds / 3600 * job.gpus)} GPU-hours."
+    )
 
 
 def smallest(outcome: Outcome) -> str:
@@ -77,12 +94,15 @@ def assumptions(outcome: Outcome) -> str:
         f"The plan assumes {large_number(job.model.parameters)} parameters, a context of "
         f"{job.model.context:,} tokens, a global batch size of {job.global_batch_size:,}, {job.precision}, "
         f"Adam, and {'fused' if job.has_fused_attention else 'plain'} attention.",
-        f"Each node has {count(job.gpus_per_node, 'GPU')} with {gigabytes(gpu.memory_bytes)} and a peak of "
-        f"{flop_rate(job.peak_flops)}.",
+        f"Each node has {count(job.gpus_per_node, 'GPU')}, each with {gpu.memory_bytes / GIB:g} GiB "
+        f"({gigabytes(gpu.memory_bytes)}) and a peak of {flop_rate(job.peak_flops)}.",
     ]
     if job.gpus_per_node > gpu.usual_per_node:
         sentences.append(f"A usual node has only {gpu.usual_per_node}, so check --gpus-per-node.")
-    rated = gpu.link_bytes_per_second, gpu.network_bytes_per_second * job.gpus_per_node
+    rated = (
+        f"{bandwidth(gpu.link_bytes_per_second)} for each GPU",
+        f"{bandwidth(gpu.network_bytes_per_second * job.gpus_per_node)} for each node",
+    )
     links = zip(
         ("inside a node", "between nodes"),
         (job.gpus_per_node, job.nodes),
@@ -90,13 +110,13 @@ def assumptions(outcome: Outcome) -> str:
         rated,
         strict=True,
     )
-    for where, ends, measured, bytes_per_second in links:
+    for where, ends, measured, speed in links:
         if ends > 1 and measured:
             sentences.append(
                 f"The link {where} was measured on up to {max(each.ranks for each in measured):,} GPUs."
             )
         elif ends > 1:
-            sentences.append(f"The link {where} is taken to be rated at {bandwidth(bytes_per_second)}.")
+            sentences.append(f"The link {where} is assumed to carry {speed}.")
     refined = f", and refined with {count(known.runs, 'run')} of yours" if known.runs else ""
     sentences.append(f"The speeds are fitted to published runs on NVIDIA's GPUs{refined}.")
     return " ".join(sentences)
