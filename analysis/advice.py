@@ -48,6 +48,7 @@ def study(context: Context) -> Section | None:
     for recommendation in recommendations:
         if rows := _choices(recommendation, question):
             found.append(request_tables.recommendation_table(recommendation, rows, asked))
+            found.append(Table.json_only("recommendations", rows))
         if same_batch := request_tables.same_batch_table(recommendation, asked):
             found.append(same_batch)
         options = [request_tables.option_row(recommendation, each) for each in recommendation.options]
@@ -77,7 +78,7 @@ def study(context: Context) -> Section | None:
     findings += [words for each in recommendations for words in each.memory_findings if asked]
     findings += [row["finding"] for row in (*batches, *jobs)]
     findings += prediction_tables.declined_findings(
-        [o for o in advice.forecasts if asked or o.series.curve.scaling]
+        [each for each in advice.forecasts if (asked or each.series.curve.scaling) and not _is_said(each)]
     )
     if not (findings or (context.comms and question.predict_at)):
         findings = ["There is no advice, because the results contain no valid training run."]
@@ -106,6 +107,12 @@ def study(context: Context) -> Section | None:
         answers=answers,
         document=lambda: None if question.what_if else proposal(advice, asked),
     )
+
+
+def _is_said(forecast: Forecast) -> bool:
+    """The study of rehearsals says why a rehearsed size has no prediction."""
+    series = forecast.series
+    return series.is_rehearsed and all(each.workers == series.largest for each in forecast.declined)
 
 
 def _is_a_choice(recommendation: Recommendation) -> bool:

@@ -82,4 +82,6 @@ def _name(run: Run) -> str:
 
 def _subject(results: list[Result]) -> str:
     clusters = sorted({each.scheduler.cluster for each in results if each.scheduler.cluster})
+    if not clusters:  # outside a scheduler, a machine goes by the name of its first host
+        clusters = sorted({str(each.ranks.host[0]) for each in results} - {""})
     return listed(*clusters[:3], period(each.started for each in results))

@@ -147,7 +147,8 @@ class Option:
         run = self.point.first
         if not (self.seconds and run.measured_steps and run.joules() > 0):
             return None
-        return run.joules() / run.seconds() / run.world_size * self.ranks * self.training_seconds
+        metered_ranks = 1 if run.is_rehearsal else run.world_size
+        return run.joules() / run.seconds() / metered_ranks * self.ranks * self.training_seconds
 
 
 def options_of(

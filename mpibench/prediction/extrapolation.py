@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import replace
 
-from mpibench.base.formatting import count
+from mpibench.base.formatting import count, listed
 from mpibench.config.question import NO_CHANGE, WhatIf
 from mpibench.config.registry import exchange_kind
 from mpibench.config.shape import Shape
@@ -108,9 +108,13 @@ def _refusal_of_layout(series: Series, shape: Shape, what_if: WhatIf) -> Decline
             return Declined(
                 workers, f"no sharded training was measured {where}{full}", f"{plain}, or {rehearsal}"
             )
-        return Declined(
-            workers, f"nothing was measured {where}{full}", comm[across] if series.step_model else plain
-        )
+        reason = f"nothing was measured {where}{full}"
+        if series.unused_links:
+            reason = (
+                f"nothing was measured {where} on {last.first.processors}. The links that were given are of "
+                f"other hardware: {listed(*series.unused_links)}"
+            )
+        return Declined(workers, reason, comm[across] if series.step_model else plain)
     if series.step_model and not series.step_model.knows_inside(shape):
         full = f"a node is assumed to hold {count(shape.ranks_per_node, 'rank')} (--ranks-per-node)"
         return Declined(workers, f"nothing was measured between the ranks of a node, and {full}", comm[0])

@@ -20,7 +20,7 @@ from mpibench.prediction.memory import Memory, memory_of
 from mpibench.prediction.own_command import OwnCommand, is_own_program
 from mpibench.prediction.step_model import Parts, StepModel
 from mpibench.replay.link_model import Links
-from mpibench.replay.measured_links import find_links
+from mpibench.replay.measured_links import find_links, other_hardware
 from mpibench.runs.context import Context
 from mpibench.runs.curves import Curve
 from mpibench.runs.link_points import link_points
@@ -44,6 +44,7 @@ class Series:
     target: Target  # on which its jobs would run
     memory: Memory | None
     attempts: Attempts
+    unused_links: Sequence[str] = ()  # the hardware of links that were given, but are not its own
 
     @property
     def largest(self) -> int:
@@ -293,6 +294,7 @@ def series_of(context: Context, question: Question, site: Site) -> list[Series]:
             target_for(curve.baseline.first, site, question),
             Memory(curve.name, curve.points, []),
             attempts[curve.baseline.training],
+            other_hardware(links, curve.baseline.first),
         )
         for curve in context.rehearsed_curves
     ]
@@ -306,6 +308,7 @@ def series_of(context: Context, question: Question, site: Site) -> list[Series]:
             target_for(curve.points[-1].first, site, question),
             memory_of(curve.baseline, context),
             attempts[curve.baseline.training],
+            other_hardware(links, curve.baseline.first),
         )
         for curve in curves
         if curve.scaling or curve.baseline.first.settings.link is None  # more ranks would have another link

@@ -48,8 +48,8 @@ class StepModel:
             "its step log"
             if self._sources[id(point)].logged
             else f"{number(gradient_bytes(run) / 1e6)} MB of gradients, with {ready} ready times",
-            self.inside and f"{_shown(self.inside).describe()} inside a node",
-            self.network and f"{_shown(self.network).describe()} between nodes",
+            self.inside and f"{main_link(self.inside).describe()} inside a node",
+            self.network and f"{main_link(self.network).describe()} between nodes",
             not (self.inside or self.network or run.is_rehearsal)
             and "no `mpibench comm` result, so the link is inferred from the training",
         ]
@@ -266,7 +266,7 @@ def _crosses_alike(point: Point, shape: Shape) -> bool:
     return point.ranks > 1 and (point.nodes > 1) == (shape.nodes > 1) and not point.first.is_rehearsal
 
 
-def _shown(links: Links) -> LinkModel:
+def main_link(links: Links) -> LinkModel:
     return max(links, key=lambda link: (link.operation == "allreduce", link.ranks))
 
 

@@ -114,6 +114,8 @@ def announce_result(path: Path, file: TextIO | None = None) -> None:
 
 
 def summarise(run: Run, file: TextIO | None = None) -> None:
+    if run.is_watched:
+        _print(file)  # the script's progress bar may not have ended its line
     if run.measured_steps:
         _print(file, **_figures(run))
     for name, explanation in run.flags.items():

@@ -26,10 +26,7 @@ def find_links(points: Sequence[LinkPoint], run: Run, across_nodes: bool) -> Lin
     usable = [
         point
         for point in points
-        if _operations(point)
-        and (point.first.nodes > 1) == across_nodes
-        and (point.first.device != "cpu") == run.on_gpus
-        and _same_processor(point.first.ranks.processor[0], run)
+        if _operations(point) and (point.first.nodes > 1) == across_nodes and _same_hardware(point, run)
     ]
 
     def likeness(point: LinkPoint) -> tuple[bool, ...]:
@@ -55,6 +52,12 @@ def find_links(points: Sequence[LinkPoint], run: Run, across_nodes: bool) -> Lin
     return models_of([point for point in sorted(usable, key=detail) if likeness(point) == likeness(chosen)])
 
 
+def other_hardware(points: Sequence[LinkPoint], run: Run) -> list[str]:
+    """Returns the hardware of the measurements that say nothing of this run's links."""
+    firsts = [point.first for point in points if not _same_hardware(point, run)]
+    return sorted({first.processors or ("CPUs" if first.device == "cpu" else "GPUs") for first in firsts})
+
+
 def _operations(point: LinkPoint) -> list[str]:
     """Returns the collectives whose measurements can be used."""
     if not point.first.has_layout:
@@ -74,6 +77,7 @@ def _slowness(point: LinkPoint) -> float:
     return min(seconds) / largest
 
 
-def _same_processor(name: str, run: Run) -> bool:
+def _same_hardware(point: LinkPoint, run: Run) -> bool:
     """Older drivers leave the vendor out of a GPU's name, and OSU gives no name."""
-    return re.sub("^NVIDIA ", "", name) in run.processors
+    name = re.sub("^NVIDIA ", "", point.first.ranks.processor[0])
+    return (point.first.device != "cpu") == run.on_gpus and name in run.processors

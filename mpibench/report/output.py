@@ -130,6 +130,8 @@ def _write(
             sections, outputs.export, outputs.formats, PROCESSES, outputs.only_proposal
         )
         written.append(f"{count(len(exported), 'file')} in {outputs.export}")
+        if outputs.only_proposal and not any(path.stem == "proposal" for path in exported):
+            written[-1] += ", but no proposal"
     if outputs.junit:
         files[outputs.junit] = as_junit(f"mpibench {outputs.command}", _checks(sections, collection))
         written.append(str(outputs.junit))

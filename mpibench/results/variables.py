@@ -28,6 +28,7 @@ _OF_ONE_LAUNCH = (
 NEUTRAL_VARIABLES = re.compile(
     "|".join([RECORD_VARIABLE, *_VISIBILITY, _OF_ONE_LAUNCH])
     + "|CUDA_DEVICE_ORDER|OMP_NUM_THREADS|LOADEDMODULES|NCCL_DEBUG"
+    + "|NCCL_VERSION"  # a label of NVIDIA's container images, which NCCL does not read
 )
 
 

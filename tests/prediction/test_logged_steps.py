@@ -73,3 +73,21 @@ def test_a_rehearsal_gets_the_link_at_its_own_size(advise):
     found = advise([run, gloo()])
     assert steps(found) == pytest.approx([0.5 + 0.75 + 0.15], rel=2e-3)
     assert [row["ranks"] for row in found["recommendations"][:1]] == [16]
+
+
+def test_links_of_other_hardware_are_named_once_as_the_reason_for_no_prediction(advise):
+    run = script(16, 0)
+    own = Step().work(0.5).blocking("allreduce", range(16), 40 * MB, 0)
+    run = with_log(dataclasses.replace(run, settings=run.settings | {"rehearse": 16}), [own])
+    found = advise([run, with_ranks(gloo(), processor="NVIDIA H100")])
+    assert steps(found) == []
+    assert found["words"].count("The links that were given are of other hardware: NVIDIA H100") == 1
+
+
+def test_a_rehearsed_job_is_charged_the_power_of_all_its_gpus(advise):
+    run = script(16, 0, gpu_uuid="the one that ran")
+    run = with_ranks(run, gpu_energy_joules=300 * run.seconds())
+    own = Step().work(1).blocking("allreduce", range(16), MB, 0)
+    run = with_log(dataclasses.replace(run, settings=run.settings | {"rehearse": 16}), [own])
+    row = advise([run, gloo()], "--epochs=1", "--epoch-size=100000000")["recommendations"][0]
+    assert row["joules"] == pytest.approx(16 * 300 * row["seconds"], rel=0.01)

@@ -36,7 +36,7 @@ class JobCommand:
     preparation: Sequence[str] = ()  # lines of bash before the ranks start
     in_each_rank: str = ""  # words of bash that set a rank's own variables, and then run what follows
     notes: list[str] = field(default_factory=list)
-    how_to_submit: str = ""  # a sentence about its inputs, which a proposal leaves out
+    how_to_submit: str = ""  # what its owner must know of its inputs, which a proposal leaves out
     is_timed: bool = True  # it does the work that the option's time is for
     scope: Literal["rank", "node", "job"] = "rank"  # it is started once for each of these
 
@@ -155,7 +155,7 @@ def _own_words(option: Option, work: Work) -> JobCommand:
     if inputs:
         how_to_submit = f"The job asks you for the length: sbatch SCRIPT {' '.join(inputs)}."
     elif run.is_watched and not sets_length:
-        notes.append(
+        how_to_submit = (
             "The script itself decides how long it trains. mpibench sets the length if you sweep the script "
             "with {epochs} or {total_steps} among its arguments."
         )

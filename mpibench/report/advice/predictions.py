@@ -75,7 +75,7 @@ def forecast_tables(forecast: Forecast, what_if: WhatIf, on_terminal: bool) -> l
         {k: v for k, v in row.items() if row["status"] != "measured" or not k.endswith(("_low", "_high"))}
         for row in rows.values()
     ]
-    columns = (
+    columns: tuple[Column, ...] = (
         Column.whole("workers", over),
         Column.whole("nodes"),
         Column.text("status", ""),
@@ -85,6 +85,8 @@ def forecast_tables(forecast: Forecast, what_if: WhatIf, on_terminal: bool) -> l
         Column.percent("efficiency"),
         Column("gain", "gain from the change", "{:.2f}×".format),
     )
+    if not series.has_baseline and len(rows) == 1:
+        columns = tuple(each for each in columns if each.key != "speedup")
     test = _back_test(series)
     notes = [f"Method: {series.method}.", f"Back-test: {test['summary']}.", "Brackets show 90% intervals."]
     if not (series.has_baseline or series.is_rehearsed):

@@ -8,6 +8,8 @@ from mpibench.advice.recommendation import Advice, Forecast, Recommendation
 from mpibench.base.formatting import count, listed, period
 from mpibench.base.units import duration
 from mpibench.config.question import NO_CHANGE
+from mpibench.prediction.series import Series
+from mpibench.prediction.step_model import main_link
 from mpibench.render.content import Column, Document, Figure, Row, Table, filled
 from mpibench.report.advice.plots import draw_predictions, draw_throughput
 from mpibench.report.advice.predictions import (
@@ -112,7 +114,7 @@ def _part(
         notes.append(
             "Rows marked as predicted or speculation were not measured. Their brackets show 90% intervals."
         )
-        paragraphs.append(f"The predictions rest on {series.method}.".replace("`", ""))
+        paragraphs.append(_prediction_method(series))
     if series.back_test:
         paragraphs.append(f"Back-test of the predictions: {back_test_summary(series)}.")
     if not series.trusted and not predicted:
@@ -137,6 +139,23 @@ def _part(
         caption = f"{series_name(series)}: the throughput. Hollow points are predicted, with 90% intervals."
         figure = Figure(caption, partial(draw_throughput, rows))
     return paragraphs, Table("", series_name(series), filled(columns, rows), rows, notes), figure
+
+
+def _prediction_method(series: Series) -> str:
+    if not series.step_model:
+        return f"The predictions extend the measured curve by {series.method}."
+    links = [
+        f"{main_link(own).describe()} {where}"
+        for where, own in (("inside a node", series.inside), ("between nodes", series.network))
+        if own
+    ]
+    source = "the time that it took in the measured trainings"
+    if links:
+        source = f"a benchmark of the links, which gave {', and '.join(links)}"
+    return (
+        "Each prediction replays a measured training step at the larger size. The computation takes as long "
+        f"as was measured. The time of the communication is calculated from {source}."
+    )
 
 
 def _reservations(forecast: Forecast) -> list[str]:

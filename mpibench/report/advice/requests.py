@@ -109,7 +109,11 @@ def recommendation_table(recommendation: Recommendation, rows: Sequence[Row], on
             "sizes measures how much less."
         )
     title = f"{recommendation.name}: what to request for {rows[0]['work']}"
-    return Table("recommendations", title, filled(_columns(recommendation), rows), rows, notes, on_terminal)
+    jobs = group_by(
+        rows, lambda row: (row["ranks"], row["threads"], row["global_batch_size"], row["seconds"])
+    )
+    merged = [{**own[0], "choice": ", ".join(row["choice"] for row in own)} for own in jobs.values()]
+    return Table("", title, filled(_columns(recommendation), merged), merged, notes, on_terminal)
 
 
 def same_batch_table(recommendation: Recommendation, on_terminal: bool) -> Table | None:
