@@ -71,7 +71,7 @@ def changed_condition(launch: Launch) -> str | None:
     now = _present(launch)
     if not (then := _recorded(launch, now)):
         return None
-    if names := Identity(then.variables).changes_in(Identity(now.variables)):
+    if names := Identity(_telling(then.variables)).changes_in(Identity(now.variables)):
         return f"The variable {min(names)}"
     with suppress(BadInput):  # it has no result
         asked = read_run(launch.result).script_variables if then.hashes else {}
@@ -114,8 +114,11 @@ def _present(launch: Launch) -> Conditions:
 
 @cache
 def _variables(environment: tuple[tuple[str, str], ...]) -> dict[str, str]:
-    relevant = relevant_environment(dict(environment))
-    return {name: value for name, value in relevant.items() if not NEUTRAL_VARIABLES.match(name)}
+    return _telling(relevant_environment(dict(environment)))
+
+
+def _telling(variables: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if not NEUTRAL_VARIABLES.match(name)}
 
 
 @cache
