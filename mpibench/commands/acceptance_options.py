@@ -1,5 +1,6 @@
 """The options with which `comm` and `doctor` judge a link."""
 
+import argparse
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,8 @@ def add_acceptance_options(parser: Parser, strict: str) -> None:
     parser.option("--expect", "X", text)
     text = "a site profile that has the bandwidth to expect"
     parser.option("--site", "FILE", text, default=os.environ.get("MPIBENCH_SITE"))
+    # A sweep passes its target's bandwidth as --expect. This says that it is a profile's, and so of one card.
+    parser.switch("--expect-of-site", argparse.SUPPRESS)
     parser.switch("--strict", strict)
 
 
@@ -24,5 +27,5 @@ def acceptance_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
         target = find_site(given["site"], {}).default
         expected = target.expected_node_bandwidth, target.expected_bandwidth
-    source = "--expect" if given["expect"] else SITE_PROFILE
+    source = "--expect" if given["expect"] and not given["expect_of_site"] else SITE_PROFILE
     return {"expected": expected, "expected_from": source, "strict": given["strict"]}

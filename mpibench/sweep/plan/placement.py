@@ -5,7 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from mpibench.base.formatting import count
-from mpibench.config.registry import GPU_DEVICES
+from mpibench.config.registry import ANY_GPU, GPU_DEVICES
 from mpibench.config.shape import Shape
 from mpibench.errors import BadInput
 from mpibench.schedulers.machine import USUAL_CORES_PER_GPU, Machine
@@ -19,6 +19,14 @@ class Layout(NamedTuple):
     ranks_per_node: int | None
     cores_per_rank: int
     host_limits: tuple[int, ...] = ()
+
+
+def device_of(options: dict[str, Any], target: Target, machine: Machine) -> str:
+    """Settles `auto` before any rank starts, as the layout depends on it."""
+    if options.get("device", "auto") != "auto":
+        return str(options["device"])
+    wants_gpus = target.gpu_type or target.gpus_per_node or "gpus" in options
+    return ANY_GPU if wants_gpus or (machine.gpus_by_default and machine.gpus) else "cpu"
 
 
 def lay_out(

@@ -4,14 +4,14 @@ from typing import Any
 
 from mpibench.base.redaction import conceal_environment
 from mpibench.config.arguments import MOST_RANKS
-from mpibench.config.registry import ANY_GPU, GPU_DEVICES
+from mpibench.config.registry import GPU_DEVICES
 from mpibench.config.settings import ROUNDING, Settings
 from mpibench.config.shape import shared_by
 from mpibench.errors import BadInput
 from mpibench.schedulers.machine import Machine
 from mpibench.schedulers.target import Target
 from mpibench.sweep.experiment.keys import Values
-from mpibench.sweep.plan.placement import lay_out, lay_out_jobs
+from mpibench.sweep.plan.placement import device_of, lay_out, lay_out_jobs
 from mpibench.sweep.plan.point import Point
 from mpibench.sweep.plan.programs import program_of
 
@@ -23,9 +23,7 @@ def make_point(
     values, options = program.settings(values, target, machine)
     if "target" in values:
         options.setdefault("hardware", values["target"])
-    if options.get("device", "auto") == "auto":  # settled here, as the layout depends on it
-        wants_gpus = target.gpu_type or target.gpus_per_node or "gpus" in options
-        options["device"] = ANY_GPU if wants_gpus or (machine.gpus_by_default and machine.gpus) else "cpu"
+    options["device"] = device_of(options, target, machine)
     uses_gpus = options.get("device") in GPU_DEVICES
 
     if jobs := options.get("jobs"):

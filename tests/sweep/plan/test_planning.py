@@ -8,7 +8,11 @@ import pytest
 
 from mpibench.base.bundled import bundled_files
 from mpibench.base.units import slurm_seconds
+from mpibench.commands.acceptance_options import acceptance_options
+from mpibench.config.comm import SITE_PROFILE
 from mpibench.schedulers.machine import Machine
+from mpibench.schedulers.target import Target
+from mpibench.sweep.plan.programs.comm import Comm
 from tests.support.gpus import K80
 
 EXPERIMENT = """\
@@ -323,6 +327,23 @@ def test_acceptance_leaves_out_the_pairs_of_a_node_with_one_gpu(plan):
     assert sorted(point["ranks"] for point in planned["points"]) == [1, 1, 4, 4, 4, 4]
     assert "comm=pairs nodes=1 is left out" in str(planned["notes"])
     assert "two ranks or more" in plan('[run]\ncomm = "pairs"\nnodes = 1', "--launcher=sbatch", site=site)
+
+
+def test_a_sweep_tells_its_ranks_that_the_bandwidth_of_the_profile_is_that_of_one_card(plan):
+    site = 'gpus_per_node = 8\ncores_per_node = 96\nexpected_bandwidth = "400Gbit"'
+    planned = plan(None, "acceptance", "--nodes=4", "--launcher=sbatch", "--repeats=1", site=site)
+    assert str(planned["points"]).count("--expect-of-site") == 2
+    given = {"expect": "400Gbit", "expect_of_site": True, "site": None, "strict": False}
+    assert acceptance_options(given)["expected_from"] == SITE_PROFILE
+
+
+def test_a_sweep_on_the_cpus_of_gpu_nodes_does_not_start_a_rank_for_each_gpu():
+    machine = Machine("the partition", gpus=4, cores=16, sockets=2)
+    found = {
+        kind: Comm().settings({"comm": kind, "nodes": 4}, Target(), machine)[0]["ranks_per_node"]
+        for kind in ("pairs", "devices")
+    }
+    assert found == {"pairs": 1, "devices": 2}
 
 
 def test_acceptance_pairs_every_gpu_of_a_node_but_one_rank_of_a_cpu_node(plan):

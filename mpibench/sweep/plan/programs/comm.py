@@ -9,6 +9,7 @@ from mpibench.errors import BadInput
 from mpibench.schedulers.machine import Machine
 from mpibench.schedulers.target import Target
 from mpibench.sweep.experiment.keys import Values
+from mpibench.sweep.plan.placement import device_of
 from mpibench.sweep.plan.point import Point
 from mpibench.sweep.plan.programs.program import Program
 
@@ -23,16 +24,15 @@ class Comm(Program):
         if "command" in values:
             raise BadInput("a point runs either comm or a command.")
         options = {key: value for key, value in values.items() if key in CommSettings.SETTINGS}
+        gpus = None if device_of(options, target, machine) == "cpu" else machine.gpus
         if values["comm"] == "pairs" and not values.keys() & {"ranks", "ranks_per_node", "gpus"}:
             # Every GPU takes part, as each may have a card of its own. Of CPU nodes, one rank each is enough.
-            gpus = machine.gpus if options.get("device") != "cpu" else None
             cores = min(8, machine.usable_cores or 2) if values.get("nodes", 1) == 1 else 1
             values = {**values, "ranks_per_node": gpus or cores}
             options.setdefault("threads", 1)
             if options.get("device") in GPU_DEVICES:  # as points with a link are
                 values, options = {"bind": "gpu", **values}, {"bind": "gpu", **options}
         if values["comm"] == "devices" and not values.keys() & {"ranks", "ranks_per_node", "gpus"}:
-            gpus = machine.gpus if options.get("device") != "cpu" else None
             values = {**values, "ranks_per_node": gpus or machine.sockets or 1}
         return values, options
 
@@ -43,7 +43,10 @@ class Comm(Program):
 
     def words(self, point: Point, output: str) -> list[str]:
         kind = {"pairs": ["--pairwise=auto"], "devices": ["--devices"]}.get(point.values["comm"], [])
-        return ["mpibench", "comm", *kind, *_own_options(point), *option_words(point.options), output]
+        own = _own_options(point)
+        if any(word.startswith("--expect=") for word in own):
+            own.append("--expect-of-site")
+        return ["mpibench", "comm", *kind, *own, *option_words(point.options), output]
 
     def identity(self, point: Point) -> dict[str, Any]:
         found = {"command": point.values["comm"], "files": ""}
