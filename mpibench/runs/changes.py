@@ -11,6 +11,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy import special
 
+from mpibench.base.grouping import group_by
+
 LEAST_CHANGE = 0.05
 # Bonferroni's bound for all places and series together. It is so loose that about 1% of even series raise an
 # alarm.
@@ -41,14 +43,43 @@ def changes_in(speeds: Sequence[float], series: int = 1) -> list[Change]:
     if not lasting:
         return []
     found = _drift(values, lasting) or _steps(values, lasting)
-    for place in (place for each in segments if len(each) < _LASTING for place in each):
-        around = next((each for each in reversed(lasting) if each[0] < place), lasting[0])
+    brief = [place for each in segments if len(each) < _LASTING for place in each]
+    outliers = _outliers(values, brief, lasting, noise)
+    for in_a_row in group_by(outliers, lambda each: each.recovered).values():
+        found += _unsettled(values, in_a_row[-1], lasting) or in_a_row
+    return sorted(found, key=lambda each: each.since)
+
+
+def _outliers(values: np.ndarray, places: list[int], lasting: list[list[int]], noise: float) -> list[Change]:
+    found = []
+    for place in places:
+        around = _level_before(place, lasting)
         back = next((each[0] for each in lasting if each[0] > place and each[0] > around[-1]), None)
         back = next((n for n in around if n > place), back)
         lower = float(np.median(values[around])) - values[place]
         if lower > max(5 * noise, -math.log1p(-_LEAST_OUTLIER)):
             found.append(Change("outlier", place, math.expm1(-lower), back))
-    return sorted(found, key=lambda each: each.since)
+    return found
+
+
+def _level_before(place: int, lasting: list[list[int]]) -> list[int]:
+    return next((each for each in reversed(lasting) if each[0] < place), lasting[0])
+
+
+def _unsettled(values: np.ndarray, last: Change, lasting: list[list[int]]) -> list[Change]:
+    """Returns the loss that ends with this outlier, if it lasted. It has no level that PELT could propose."""
+    before = [place for place in _level_before(last.since, lasting) if place < last.since]
+    if not before:
+        return []
+    level, since = float(np.median(values[before])), last.since
+    while since > before[0] and math.expm1(values[since - 1] - level) <= -LEAST_CHANGE:
+        since -= 1
+    losses = values[since : last.since + 1] - level
+    if len(losses) < _LASTING:
+        return []
+    if (np.diff(losses) < 0).all():
+        return [Change("drift", since, math.expm1(losses[-1]), last.recovered)]
+    return [Change("step", since, math.expm1(np.median(losses)), last.recovered)]
 
 
 def _noise(values: np.ndarray) -> float:

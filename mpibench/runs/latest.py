@@ -24,8 +24,8 @@ def since_the_last_change(collection: Collection) -> Collection:
     for check in checks:
         if len(group_by(check.nights, lambda night: night[0].time.date())) < _FEWEST_DAYS:
             continue
-        steps = [found.change for found in check.changes(len(checks)) if found.change.kind == "step"]
-        if first := max((each.recovered or each.since for each in steps), default=0):
+        lasting = [found.change for found in check.changes(len(checks)) if found.change.kind != "outlier"]
+        if first := max((each.recovered or each.since for each in lasting), default=0):
             earlier = {each.path for night in check.nights[:first] for each in night}
             outdated |= earlier
             notes.append(

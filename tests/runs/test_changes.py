@@ -35,6 +35,24 @@ def test_one_bad_night_is_no_lasting_change():
     assert (found.kind, found.since, found.recovered) == ("outlier", 20, 21)
 
 
+@pytest.mark.parametrize("before", [5, 30])
+def test_a_link_that_gets_worse_every_night_is_one_drift_from_its_first_night(before):
+    speeds = np.random.default_rng(0).normal(1, 0.01, before + 5) * [
+        *[1] * before,
+        0.85,
+        0.75,
+        0.65,
+        0.55,
+        0.45,
+    ]
+    assert changes_in(speeds.tolist()) == [("drift", before, pytest.approx(-0.55, abs=0.02), None)]
+
+
+def test_a_loss_without_a_level_is_one_change():
+    (found,) = changes_in(series(0, np.array([*[1] * 20, 0.6, 0.2, 0.5, 0.1, *[1] * 36])))
+    assert (found.kind, found.since, found.recovered) == ("step", 20, 24)
+
+
 def test_a_slow_loss_is_called_a_drift():
     found = [changes_in(series(seed, 1 - 0.2 * np.maximum(0, NIGHTS - 15) / 44)) for seed in range(20)]
     drifts = [each[0] for each in found if [change.kind for change in each] == ["drift"]]

@@ -9,7 +9,8 @@ import numpy as np
 from mpibench.render.plots import COLOURS
 from mpibench.runs.history import Check, Found
 
-_SCALED = {"B/s": (1e-9, "GB/s"), "FLOP/s": (1e-9, "GFLOP/s")}
+_SCALED = ("B/s", "FLOP/s")
+_PREFIXES = {1e12: "T", 1e9: "G", 1e6: "M"}
 _MOST_LABELS, _MOST_MARKED = 12, 20
 
 
@@ -19,7 +20,10 @@ def draw_check(check: Check, found: Sequence[Found], figure: Any) -> None:
     panels = figure.subplots(1 + has_nodes, 1, sharex=True, squeeze=False)[:, 0]
     figure.set_size_inches(8, 4.6 if has_nodes else 2.6)
     unit, nights = check.nights[0][0].unit, len(check.nights)
-    scale, label = _SCALED.get(unit, (1, unit))
+    scale, label = 1.0, unit
+    if unit in _SCALED:
+        multiple = next((each for each in _PREFIXES if check.speeds.max() >= each), 1e6)
+        scale, label = 1 / multiple, _PREFIXES[multiple] + unit
     marker = "o" if nights < 40 else ""
     panels[0].plot(
         scale * check.speeds, marker=marker, label="median node" if has_nodes and unit in _SCALED else "whole"

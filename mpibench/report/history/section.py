@@ -65,7 +65,10 @@ def history_sections(record: Record) -> list[Section]:
     )
     names = [*(row["check"] for row in shown), *found]
     in_order = sorted(checks, key=lambda check: names.index(check.name))
-    figures = [Figure(_caption(check), partial(draw_check, check, found[check.name])) for check in in_order]
+    figures = [
+        Figure(_caption(check, found[check.name]), partial(draw_check, check, found[check.name]))
+        for check in in_order
+    ]
     tables = [
         Table("changes", "Lasting changes", filled(_COLUMNS, changes), changes, most_shown=30),
         Table(
@@ -100,22 +103,6 @@ def _row(check: Check, found: Found, is_explained: bool) -> Row:
     change, nights = found.change, check.nights
     since = nights[change.since][0]
     back = None if change.recovered is None else nights[change.recovered][0]
-    who = f"{found.host}, against the other nodes," if found.host else "the speed"
-    how = f"{abs(change.change):.0%}"
-    way = {"step": "has {} {} since", "drift": "has slowly {} {} since", "outlier": "{} {} only on"}[
-        change.kind
-    ]
-    words = (
-        f"{check.name}: {who} {way.format('lost' if change.change < 0 else 'gained', how)} "
-        f"{since.time:%Y-%m-%d %H:%M}."
-    )
-    if back:
-        words = (
-            f"{words.replace(' has lost ', ' had lost ').replace(' has gained ', ' had gained ')} It was "
-            f"back on {back.time:%Y-%m-%d}."
-        )
-    elif change.kind == "outlier":
-        words += " That is the latest measurement."
     differed = ""
     if is_explained and change.since:
         before, after = nights[change.since - 1][-1], nights[-1][0] if change.kind == "drift" else since
@@ -132,8 +119,25 @@ def _row(check: Check, found: Found, is_explained: bool) -> Row:
             "day": f"{since.time:%Y-%m-%d %H:%M}",
             "recovered_day": f"{back.time:%Y-%m-%d %H:%M}" if back else "no",
         },
-        **{"file": since.path and str(since.path), "differed": differed, "finding": words},
+        **{"file": since.path and str(since.path), "differed": differed, "finding": _finding(check, found)},
     }
+
+
+def _finding(check: Check, found: Found) -> str:
+    change = found.change
+    who = f"{found.host}, against the other nodes," if found.host else "the speed"
+    amount = f"{'lost' if change.change < 0 else 'gained'} {abs(change.change):.0%}"
+    time = f"{check.nights[change.since][0].time:%Y-%m-%d %H:%M}"
+    if change.kind == "outlier":
+        words = f"{check.name}: {who} {amount} on {time}."
+    else:
+        tense = "has" if change.recovered is None else "had"
+        words = f"{check.name}: {who} {tense} {'gradually ' * (change.kind == 'drift')}{amount} since {time}."
+    if change.recovered is not None:
+        return f"{words} It was back on {check.nights[change.recovered][0].time:%Y-%m-%d}."
+    if change.kind == "outlier":
+        return f"{words} It is too early to tell whether that lasts."
+    return words
 
 
 def _reread(path: Path | None) -> Sequence[Result]:
@@ -172,8 +176,10 @@ def _series_rows(check: Check) -> list[Row]:
     ]
 
 
-def _caption(check: Check) -> str:
-    words = f"{check.name}. A solid line marks a change, and a dotted one its end."
-    return words + " Below, each node is compared with the median node of the same measurement." * (
-        len(check.hosts) > 2
-    )
+def _caption(check: Check, found: Sequence[Found]) -> str:
+    words = f"{check.name}."
+    if any(each.change.kind != "outlier" for each in found):
+        words += " A solid line marks a change, and a dotted one its end."
+    if len(check.hosts) > 2:
+        words += " Below, each node is compared with the median node of the same measurement."
+    return words
