@@ -105,6 +105,7 @@ def study(context: Context) -> Section | None:
         most_figures=3,
         listings=listings[: None if asked else 4],
         answers=answers,
+        subject=context.subject,
         document=lambda: None if question.what_if else proposal(advice, asked),
     )
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from mpibench.base.formatting import count, listed, period
+from mpibench.base.formatting import count, listed
 from mpibench.base.grouping import group_by
 from mpibench.render.content import Answer, Section, check_table
 from mpibench.report.comm_tables import comm_section, setting_of
 from mpibench.results.acceptance import judge, unfinished_checks
 from mpibench.results.device_speeds import device_problems, speeds_of
-from mpibench.results.run import Result, Run
+from mpibench.results.run import Run
 from mpibench.runs.context import Context
 from mpibench.runs.noise import slow_ranks
 
@@ -31,9 +31,7 @@ def study(context: Context) -> Section:
         tables, findings = [*tables, *section.tables[:1]], section.sentences
         text = " ".join(["No."] * is_slow + findings[:2])
         answers.append(Answer(2 if is_slow else 41, "Are the devices sound?", text, is_failure=is_slow))
-    return Section(
-        "Checks", findings, tables, answers=answers, subject=_subject([*context.runs, *context.comms])
-    )
+    return Section("Checks", findings, tables, answers=answers, subject=context.subject)
 
 
 def _of_links(context: Context) -> Iterator[tuple[str, list[str]]]:
@@ -78,10 +76,3 @@ def _of_failures(context: Context) -> Iterator[tuple[str, list[str]]]:
 
 def _name(run: Run) -> str:
     return f"{run.model}: {count(run.world_size, 'rank')} on {count(run.nodes, 'node')}"
-
-
-def _subject(results: list[Result]) -> str:
-    clusters = sorted({each.scheduler.cluster for each in results if each.scheduler.cluster})
-    if not clusters:  # outside a scheduler, a machine goes by the name of its first host
-        clusters = sorted({str(each.ranks.host[0]) for each in results} - {""})
-    return listed(*clusters[:3], period(each.started for each in results))

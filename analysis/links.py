@@ -27,6 +27,7 @@ from mpibench.report.comm_tables import (
 from mpibench.report.next_commands import at_its_size
 from mpibench.results.acceptance import CUT_SHORT, Judgement, fault_of, judge, unfinished_checks
 from mpibench.results.comm import CommRun, bus_factor
+from mpibench.results.expectation import LEAST_BYTES
 from mpibench.results.link_logs import LAYOUT_HINT
 from mpibench.runs.context import Context
 from mpibench.runs.link_points import LinkPoint, link_points, network_of
@@ -45,13 +46,7 @@ def study(context: Context) -> Section | None:
             _links_table(collective, lines),
             Table.json_only(collective, list(itertools.chain(*lines.values()))),
         ]
-        findings += [
-            f"{collective}, {label}: the {'bus' if rows[-1]['busbw'] else 'algorithm'} bandwidth is "
-            f"{bandwidth(rows[-1]['busbw'] or rows[-1]['algbw'])} at "
-            f"{size(rows[-1]['bytes'])}, and the latency is {number(rows[0]['seconds'] * 1e6)} µs at "
-            f"{size(rows[0]['bytes'])}."
-            for label, rows in lines.items()
-        ]
+        findings += [f"{collective}, {label}: {_speed(rows)}." for label, rows in lines.items()]
         caption = f"{collective} against message size, as timed by the slowest rank. Bars are 95% intervals."
         figures += [
             Figure(caption, partial(_draw_sizes, dict(part))) for part in in_parts([*lines.items()], 6)
@@ -166,6 +161,15 @@ def _doubts(run: CommRun) -> list[Row]:
         )
     name = run.path.name if run.path else run.started
     return [{"flag": flag, "file": name, "explanation": words} for flag, words in found.items()]
+
+
+def _speed(rows: Sequence[Row]) -> str:
+    smallest, largest = rows[0], rows[-1]
+    kind, speed = ("bus", largest["busbw"]) if largest["busbw"] else ("algorithm", largest["algbw"])
+    words = f"the {kind} bandwidth is {bandwidth(speed)} at {size(largest['bytes'])}"
+    if smallest["bytes"] < LEAST_BYTES:
+        words += f", and the latency is {number(smallest['seconds'] * 1e6)} µs at {size(smallest['bytes'])}"
+    return words
 
 
 def _size_rows(point: LinkPoint, collective: str) -> list[Row]:

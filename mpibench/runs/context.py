@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from mpibench.base.formatting import count, listed
+from mpibench.base.formatting import count, listed, period
 from mpibench.config.question import Question
 from mpibench.results.comm import CommRun
 from mpibench.results.failure import Failure
@@ -45,6 +45,15 @@ class Context:
         """Keeps the rehearsals apart, as they lie on no measured curve."""
         real = [run for run in runs if not run.is_rehearsal]
         return replace(self, runs=real, rehearsals=[run for run in runs if run.is_rehearsal])
+
+    @property
+    def subject(self) -> str:
+        """Returns the cluster and the date, for a page's title."""
+        results = [*self.runs, *self.rehearsals, *self.comms]
+        names = {each.scheduler.cluster for each in results if each.scheduler.cluster}
+        if not names and len(hosts := {str(host) for each in results for host in each.ranks.host}) == 1:
+            names = hosts - {""}
+        return listed(*sorted(names)[:3], period(each.started for each in results))
 
     def points(self, clock: Clock) -> list[Point]:
         if clock not in self._points:

@@ -25,6 +25,8 @@ PROBE = """<script>addEventListener("load", () => {
     spilled: all("figure svg").flatMap(spills).map(each => each.textContent),
     fetched: performance.getEntriesByType("resource").map(each => each.name),
     active: all("img, script").length - 1,
+    hidden: all(".scroll table").filter(each => each.offsetWidth > each.parentNode.clientWidth + 1)
+      .map(each => each.rows[0].innerText),
     wider: document.documentElement.scrollWidth - innerWidth,
     code: all("code").map(each => [each.textContent, each.getClientRects().length]),
     text: document.body.innerText,
@@ -39,7 +41,7 @@ def chromium(shell, *arguments):
     return shell.run("chromium --headless", quiet, own, *arguments, timeout=120).ok().out
 
 
-@pytest.mark.parametrize(("ranks", "width"), [(2, 520), (512, 1100)])
+@pytest.mark.parametrize(("ranks", "width"), [(2, 520), (512, 1280)])
 def test_the_page_renders_offline_in_order_and_names_stay_text(shell, ranks, width):
     page = shell.folder / "page.html"
     page.write_text(api.report(save(shell.folder / "results", *showcase(ranks, AWKWARD))).html() + PROBE)
@@ -49,6 +51,7 @@ def test_the_page_renders_offline_in_order_and_names_stay_text(shell, ranks, wid
     assert seen["headings"][-2:] == ["Failed and flagged launches", "Repeating it"]
     assert (len(seen["heights"]) >= 11, min(seen["heights"]) > 80) == (True, True)
     assert (seen["spilled"], seen["fetched"], seen["active"], seen["wider"] <= 0) == ([], [], 0, True)
+    assert width < 1280 or seen["hidden"] == []
     assert f"{AWKWARD}, weak scaling" in seen["text"]
     assert "`" not in seen["text"]
     assert {lines for _, lines in seen["code"]} == {1}
