@@ -66,7 +66,10 @@ def job_notes(option: Option, work: Work) -> list[str]:
     if option.device_name == "device":
         notes.append("The table has no device column, so the script asks for no GPUs.")
     if (charged := option.allocation.charged_devices) > option.devices:
-        notes.append(f"The job holds {count(charged, option.device_name)}, and all of them are charged.")
+        held = count(charged, option.device_name)
+        notes.append(
+            f"The job holds {held}, and all of them are charged, although it uses {option.devices:,}."
+        )
     if option.prediction.measured and not series.trusted:
         notes.append(f"Only measured sizes were considered, because {series.back_test_miss}.")
     return notes + job_command(option, work).notes

@@ -129,6 +129,8 @@ def _part(
     ]
     caption = f"{series_name(series)}. Filled points are measured."
     caption += " Hollow points are predicted, and the band is their 90% interval." * predicted
+    if any(row["status"] == "speculation" for row in rows):
+        caption += " A question mark shows speculation."
     figure = Figure(
         caption, partial(draw_predictions, [Forecast(series, forecast.measured, shown, ())], NO_CHANGE)
     )
