@@ -53,7 +53,7 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        """Whether all its checks passed."""
+        """Returns whether all its checks passed."""
         return all(row["passed"] for row in self.tables.get("checks", ()))
 
     def figures(self) -> list[tuple[str, Any]]:
@@ -85,7 +85,7 @@ class Report:
 
 
 def load_runs(*paths: Source | Iterable[Source], column: str | Sequence[str] = ()) -> list[Run]:
-    """From result files, timing tables and folders. An unreadable file in a folder gives a warning."""
+    """Reads result files, timing tables and folders. An unreadable file in a folder gives a warning."""
     collection = _collected(paths, column, every_round=True)
     for reason in collection.skipped:
         warnings.warn(f"skipped: {reason}", stacklevel=2)

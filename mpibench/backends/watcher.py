@@ -83,7 +83,7 @@ class Watcher(Protocol):
         """The search for kernels is over, and its scratch space must not count as the peak memory."""
 
     def time_gradients(self, more: bool) -> None:
-        """After each warm-up step. `more` of them follow."""
+        """Is called after each warm-up step. `more` says whether another follows."""
 
     def probe_gradients(self) -> None:
         """In the step that begins now. Raises BadInput if this training does not allow it."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 def number(value: float) -> str:
-    """At least three significant digits, and never an exponent."""
+    """Shows at least three significant digits, and never an exponent."""
     if not math.isfinite(value) or value == 0:
         return f"{value:g}"
     return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"

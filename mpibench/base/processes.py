@@ -43,7 +43,7 @@ def die_with_parent() -> None:
 
 
 def run_launcher(command: list[str], timeout_seconds: float) -> tuple[int, str]:
-    """For a trial on this machine. Returns its exit code, and all that it printed."""
+    """Runs a trial on this machine. Returns its exit code, and all that it printed."""
     with subprocess.Popen(
         command,
         env=RUN_ANYWHERE | dict(os.environ),

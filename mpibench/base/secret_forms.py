@@ -162,7 +162,7 @@ def _words_of(name: str) -> list[str]:
 
 
 def _named_secrets(text: str) -> Iterator[str]:
-    """As in NAME=value, in JSON, in Hydra's braces, in a URL's query, and in a header."""
+    """Finds secrets in NAME=value, in JSON, in Hydra's braces, in a URL's query, and in a header."""
     for named in _NAMED.finditer(text):
         rest = text[named.end() : named.end() + 2**14]
         if quoted := _QUOTED.match(rest):

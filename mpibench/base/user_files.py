@@ -23,7 +23,7 @@ _DEEP_KEY = re.compile(
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
-    """With `~` expanded. Refuses a path that no file system could hold."""
+    """Expands `~`, and refuses a path that no file system could hold."""
     path, shown = Path(text), str(text)[:60]
     if str(path).startswith("~"):
         home = os.path.expanduser(path.parts[0])  # noqa: PTH111 (Path's raises if there is no such user)

@@ -20,7 +20,7 @@ def add_acceptance_options(parser: Parser, strict: str) -> None:
 
 
 def acceptance_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """For CommSettings. The ranks know only later which of a profile's two bandwidths applies."""
+    """Returns fields of CommSettings. Only the ranks know which of a profile's two bandwidths applies."""
     expected: tuple[str | None, ...] = given["expect"], given["expect"]
     if given["site"] and not given["expect"]:
         from mpibench.schedulers.site import find_site

@@ -32,7 +32,7 @@ class Feed:
     def training(
         self, steps: int, upload: Callable[[Batch], Any] = lambda batch: batch, first: int = 0
     ) -> Iterator[list[Any]]:
-        """For each step, one batch per pass. The thread that reads a batch also uploads it."""
+        """Yields one batch per pass for each step. The thread that reads a batch also uploads it."""
 
         def read(share: Share) -> list[Any]:
             return [upload(batch) for batch in self._step_batches(share)]

@@ -21,7 +21,7 @@ class Order:
     endless: bool = False
 
     def shares(self, rank: int, ranks: int) -> Iterator[tuple[int, np.ndarray]]:
-        """For each step: the position of this rank's first sample in the order, and its samples."""
+        """Yields, for each step, the position of this rank's first sample in the order, and its samples."""
         batch_size = shared_by(ranks, self.global_batch_size).batch_size
         length = self.steps_per_epoch * self.global_batch_size
         if self.endless:

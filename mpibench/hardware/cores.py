@@ -74,7 +74,7 @@ def share_cores(
 
 
 def format_cpu_list(cpus: Iterable[int]) -> str:
-    """As Linux writes it: 0-3,8."""
+    """Formats the CPUs as Linux does, such as 0-3,8."""
     runs = [
         [cpu for _, cpu in run]
         for _, run in itertools.groupby(enumerate(sorted(cpus)), lambda p: p[1] - p[0])

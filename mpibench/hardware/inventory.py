@@ -36,12 +36,14 @@ def memory_limit(
 ) -> int | None:
     """The lowest that a control group sets for this process, as a scheduler or a container does."""
     limits = []
-    for line in listing.read_text().splitlines() if listing.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        folder, name = (root / "memory", "memory.limit_in_bytes") if controllers else (root, "memory.max")
-        for each in (Path(group), *Path(group).parents) if controllers in ("", "memory") else ():
-            with suppress(OSError, ValueError):  # "max" is no limit
-                limits.append(int((folder / each.relative_to("/") / name).read_text()))
+    if listing.exists():
+        for line in listing.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            folder, name = (root / "memory", "memory.limit_in_bytes") if controllers else (root, "memory.max")
+            if controllers in ("", "memory"):
+                for each in (Path(group), *Path(group).parents):
+                    with suppress(OSError, ValueError):  # "max" is no limit
+                        limits.append(int((folder / each.relative_to("/") / name).read_text()))
     return min((each for each in limits if each < psutil.virtual_memory().total), default=None)
 
 

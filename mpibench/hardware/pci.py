@@ -28,7 +28,7 @@ def display_and_compute_devices(sysfs: Path) -> list[PciDevice]:
 
 
 def pci_address(text: str) -> str:
-    """As sysfs writes it. NVML pads the domain to eight digits, and CUDA writes capitals."""
+    """Formats it as sysfs does. NVML pads the domain to eight digits, and CUDA writes capitals."""
     domain, _, rest = text.lower().partition(":")
     return f"{int(domain, 16):04x}:{rest}"
 

@@ -48,7 +48,7 @@ class ProgressLogger:
 
 
 def on_terminal() -> bool:
-    """Whether a person sees the output. mpirun gives its ranks a terminal even when it writes to a log."""
+    """Returns whether a person sees the output. mpirun gives its ranks a terminal even for a log."""
     if not sys.stdout.isatty():
         return False
     if (shown := detect_launch(os.environ).launcher.shows_terminal(os.environ)) is not None:

@@ -59,7 +59,7 @@ def users_modules(before: Collection[str]) -> dict[str, dict[str, Any]]:
 
 
 def model_inputs(model: Path) -> dict[str, str]:
-    """For /workload."""
+    """Returns the attributes of /workload that describe what the model file has read."""
     return describe_inputs(_read_by[model], _read_by[model], _read_by[model])
 
 

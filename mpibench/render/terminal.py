@@ -91,9 +91,10 @@ def print_sections(sections: Sequence[Section], with_listings: bool = False) -> 
         for table in section.tables:
             if table.on_terminal and table.shown_rows:
                 print_table(table)
-        for title, listing in section.listings if with_listings else ():
-            _print_sentence(title, "bold")
-            print(*map(sanitize, listing.split("\n")), sep="\n")
+        if with_listings:
+            for title, listing in section.listings:
+                _print_sentence(title, "bold")
+                print(*map(sanitize, listing.split("\n")), sep="\n")
     for finding in dict.fromkeys(finding for section in sections for finding in section.sentences):
         # They come last, so that they stay in view.
         if _is_terminal():

@@ -157,9 +157,10 @@ def _write(file: h5py.File, kind: str, result: Result, tables: Mapping[str, Any]
     _write_tree(file, {"format": kind, "format_version": FORMAT_VERSION})
     _write_tree(file, {name: getattr(result, name) for name in names})
     for name, table in {**tables, "ranks": result.ranks}.items():
-        for column in dataclasses.fields(table) if table else ():
-            if (values := getattr(table, column.name)) is not None:
-                _write_array(file, f"{name}/{column.name}", values, **column.metadata)
+        if table:
+            for column in dataclasses.fields(table):
+                if (values := getattr(table, column.name)) is not None:
+                    _write_array(file, f"{name}/{column.name}", values, **column.metadata)
 
 
 def _write_array(

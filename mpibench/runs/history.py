@@ -154,9 +154,10 @@ def _of_links(run: CommRun) -> Iterator[Speed]:
         hosts = _slowest_of_each(run.ranks.host[ranks], own)
         where = "between nodes" if run.settings.pairwise == "nodes" else "inside nodes"
         yield f"pairs {where}, {size(pairs.bytes[0])}", "B/s", float(np.median(list(hosts.values()))), hosts
-    for name, table in run.collectives.items() if "wrong_values" not in run.flags else ():
-        busbw = bandwidths(name, max(2, run.world_size), table.bytes[-1], table.seconds[-1])["busbw"]
-        yield f"{name} of {size(table.bytes[-1])} on {_size(run)}", "B/s", float(busbw), {}
+    if "wrong_values" not in run.flags:
+        for name, table in run.collectives.items():
+            busbw = bandwidths(name, max(2, run.world_size), table.bytes[-1], table.seconds[-1])["busbw"]
+            yield f"{name} of {size(table.bytes[-1])} on {_size(run)}", "B/s", float(busbw), {}
     if (devices := speeds_of(run)) is not None:
         for kind, unit, column in zip(SPEEDS.values(), ("FLOP/s", "B/s"), devices.T, strict=True):
             hosts = _slowest_of_each(run.ranks.host, column)

@@ -29,11 +29,11 @@ class Stopwatch:
         self.restart()
 
     def add_columns(self, count: int) -> None:
-        """Before the first step: further phases, which follow COLUMNS."""
+        """Adds further phases after COLUMNS. Call it before the first step."""
         self._row += [math.nan] * count
 
     def resume(self, table: np.ndarray) -> None:
-        """Before the first step: the steps of earlier launches."""
+        """Takes the steps of earlier launches. Call it before the first step."""
         self._table.frombytes(table.astype(np.float32).tobytes())
 
     def restart(self) -> None:

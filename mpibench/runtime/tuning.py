@@ -96,7 +96,7 @@ def choose_knobs(settings: Settings, situation: Situation, so_far: Knobs, early:
 
 
 def _set_by_user(name: str, value: float, settings: Settings) -> bool:
-    """To something else than the knob would set."""
+    """Returns whether the user has set it to another value than the knob would."""
     ours, names = variables_of({name: value}), list(KNOBS[name].variables(value))
     if name == "onednn" and settings.cpu_kernels:
         return True

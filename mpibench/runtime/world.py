@@ -70,7 +70,7 @@ class World:
         return World(self.comm.Dup())
 
     def largest(self, own: Sequence[int], pause: Callable[[], bool]) -> list[int] | None:
-        """Of each number, over all ranks. Instead of spinning it calls `pause`, and gives up on True."""
+        """Returns each number's maximum over the ranks, or None if `pause` returns True while it waits."""
         from mpi4py import MPI
 
         sent, heard = array("q", own), array("q", own)

@@ -92,6 +92,6 @@ class Node:
         return 2 * sum(node.multiply_adds for node in self.walk())
 
     def initial_weights(self, *seed: int) -> Iterator[np.ndarray]:
-        """In the order of `walk`. NumPy draws them, so that every framework starts from the same ones."""
+        """Yields them in the order of `walk`. NumPy draws them, so that all frameworks start alike."""
         generator = np.random.default_rng(seed)
         return (weight.draw(generator) for node in self.walk() for weight in node.weights)

@@ -58,7 +58,7 @@ _forward, _backward = (
 
 
 def fused_batch_norm(layer: keras.layers.BatchNormalization) -> Callable[[Any, bool], Any]:
-    """On the layer's variables, through the one kernel that Keras 3 no longer calls."""
+    """Normalises with the layer's variables, through the one kernel that Keras 3 no longer calls."""
     scale, offset, mean, variance = (variable.value for variable in layer.weights)
 
     def forward(x: tf.Tensor, training: bool) -> tf.Tensor:

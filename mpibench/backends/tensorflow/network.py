@@ -57,9 +57,10 @@ def build(
         if not isinstance(model, keras.Layer):
             hint = " Pass --framework torch." if hasattr(model, "state_dict") else ""
             raise BadInput(f"the model's network is a {type(model).__name__}, not a Keras model.{hint}")
-        for layer in model._flatten_layers() if compiled else ():
-            if hasattr(layer, "use_cudnn"):
-                layer.use_cudnn = False
+        if compiled:
+            for layer in model._flatten_layers():
+                if hasattr(layer, "use_cudnn"):
+                    layer.use_cudnn = False
 
         def forward_native(x: Any, training: bool) -> tf.Tensor:
             if not tf.is_tensor(output := model(x, training=training)):

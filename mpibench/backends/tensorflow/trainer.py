@@ -167,7 +167,7 @@ class TensorFlowTrainer:
         return int(tf.config.experimental.get_memory_info("GPU:0")["peak"]) if self._setup.gpu else None
 
     def _traced(self, function: Callable[..., Any], batches: Sequence[Sequence[Any]]) -> Callable[..., Any]:
-        """As a graph over the rate and every pass's arrays. Only sparse rows vary in length."""
+        """Returns a graph over the learning rate and each pass's arrays. Only sparse rows vary in length."""
         width, varying = len(batches[0]), (1, 2) if self._task.data == "sparse" else ()
         specs = [
             tf.TensorSpec([None] if n in varying else a.shape, a.dtype) for n, a in enumerate(batches[0])

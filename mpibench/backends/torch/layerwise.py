@@ -47,7 +47,7 @@ class Layerwise(torch.optim.Optimizer):
             self._update(weights, gradients, layers, group["lr"], **state)
 
     def _norms(self, weights: list[Tensor], others: list[Tensor]) -> tuple[Tensor, ...]:
-        """Of whole layers, in one collective. They stay on the device."""
+        """Returns the norms of whole layers, with one collective. They stay on the device."""
         return self._sum_shards(squared_norms([*weights, *others])).sqrt().chunk(2)
 
     def _first_state(self, weight: Tensor) -> dict[str, Tensor]:

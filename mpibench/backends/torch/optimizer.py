@@ -25,8 +25,9 @@ def make_optimizer(
     options: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay, "fused": fused or None}
     if recipe.optimizer == "sgd":
         sgd = torch.optim.SGD(parameters, momentum=recipe.momentum, **options)
-        for parameter in parameters if recipe.momentum else ():
-            sgd.state[parameter] = {"momentum_buffer": torch.zeros_like(parameter)}
+        if recipe.momentum:
+            for parameter in parameters:
+                sgd.state[parameter] = {"momentum_buffer": torch.zeros_like(parameter)}
         return sgd
     kind = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
     adam = kind(parameters, betas=(recipe.momentum, recipe.beta2), eps=ADAM_EPSILON, **options)

@@ -83,7 +83,7 @@ class _OwnRows(TorchDispatchMode):
 
 
 def _release(start: int, end: int) -> None:
-    """Only the pages that lie wholly between these addresses."""
+    """Frees the pages that lie wholly between these addresses."""
     start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
     if start < end:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)

@@ -38,15 +38,16 @@ class ReadyTimes:
         self._began = None
 
     def finish(self) -> dict[str, list[float]]:
-        """For /workload: in the order of arrival, each one's size and the share of compute before it."""
+        """Returns each gradient's size and the share of compute before it, in the order of arrival."""
         for hook in self._hooks:
             hook.remove()
         shares: dict[int, list[float]] = {}
         for began, arrivals in self._steps:
             spans = {place: self._between(began, stamp) for place, stamp in arrivals.items()}
             whole = max(spans.values())
-            for place, span in spans.items() if whole > 0 else ():
-                shares.setdefault(place, []).append(span / whole)
+            if whole > 0:
+                for place, span in spans.items():
+                    shares.setdefault(place, []).append(span / whole)
         if not shares:
             return {}
         # One that never came is sent last.

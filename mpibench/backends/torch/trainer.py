@@ -54,8 +54,9 @@ class TorchTrainer:
         self.warnings: dict[str, str] = {}
         self.networks = nn.ModuleList(exchange_class(setup).build(setup, self.warnings))
         self._sharded = EXCHANGES[setup.sync].shards
-        for network in self.networks if settings.activation_checkpointing else ():
-            checkpoint_activations(network)
+        if settings.activation_checkpointing:
+            for network in self.networks:
+                checkpoint_activations(network)
         torch.manual_seed(settings.seed + 2**32 * setup.world.rank)  # but draws its own dropout masks
         self.metadata: dict[str, str | float] = {"sparse_gradients": _densify(self.networks)}
         if (
@@ -194,8 +195,9 @@ class TorchTrainer:
         with _without_kernel_search(), torch.no_grad(), self._autocast():
             predictions = self._objectives.predict(*self._on_device(self.upload(batch)))
         self.networks.train()
-        for network in self.networks if self._sharded else ():
-            network.reshard()  # type: ignore[operator]
+        if self._sharded:
+            for network in self.networks:
+                network.reshard()  # type: ignore[operator]
         return predictions.cpu().numpy()
 
     def weights(self) -> list[np.ndarray]:

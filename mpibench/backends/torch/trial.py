@@ -19,7 +19,7 @@ from mpibench.workload.tree import Shape
 
 
 def keep_prediction(network: nn.Module, warnings: dict[str, str]) -> None:
-    """From now on, the network returns one tensor."""
+    """Makes the network return one tensor from now on."""
 
     def hook(module: nn.Module, inputs: object, output: Any) -> Tensor:
         several = not isinstance(output, Tensor) and not (isinstance(output, Sized) and len(output) == 1)
@@ -57,9 +57,10 @@ def counting_flops(networks: nn.Module) -> Iterator[Cost]:
     """Recurrent layers run as plain products meanwhile, as their fused kernels cannot be counted."""
     cost, fused = Cost(), (torch.backends.mkldnn, torch.backends.cudnn)
     with ExitStack() as undo:
-        for library in fused if any(isinstance(each, nn.RNNBase) for each in networks.modules()) else ():
-            undo.callback(setattr, library, "enabled", library.enabled)
-            library.enabled = False  # type: ignore[attr-defined]
+        if any(isinstance(each, nn.RNNBase) for each in networks.modules()):
+            for library in fused:
+                undo.callback(setattr, library, "enabled", library.enabled)
+                library.enabled = False  # type: ignore[attr-defined]
         with OperationCounter(cost):
             yield cost
 

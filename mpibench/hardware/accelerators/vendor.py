@@ -94,7 +94,7 @@ class Vendor:
         raise NotImplementedError
 
     def node_gpus(self) -> list[NodeGpu]:
-        """By PCI address. Empty if the management library cannot be asked."""
+        """Returns them by PCI address, or none if the management library cannot be asked."""
         raise NotImplementedError
 
     def direct_link(self, first: NodeGpu, second: NodeGpu) -> str | None:

@@ -150,7 +150,7 @@ def _affinities(
 def _is_under(
     cell: re.Match[str], last_link: re.Match[str], column: re.Match[str], last_name: re.Match[str]
 ) -> bool:
-    """Whether a cell follows its row's last link as the column follows the header's last device."""
+    """Returns whether a cell follows its row's last link as the column follows the header's last device."""
     gap, header_gap = (a.string[b.end() : a.start()] for a, b in ((cell, last_link), (column, last_name)))
     if "\t" in gap:
         return gap.count("\t") == header_gap.count("\t")

@@ -146,7 +146,7 @@ def cores_for(link: str, granted: Granted, rank: int, ranks: int, threads: int |
 def links_from(
     rank: int, positions: Sequence[int | None], sockets: Sequence[frozenset[int]], topology: Topology | None
 ) -> list[str]:
-    """From one rank to each rank of its node: between their GPUs given a topology, else their cores."""
+    """Returns the link to each rank of the node: between GPUs if there is a topology, or else cores."""
 
     def link(other: int) -> str:
         if other == rank:

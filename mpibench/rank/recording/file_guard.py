@@ -69,9 +69,10 @@ class FileGuard:
         """A file that the script has made and still holds open is a log."""
         with self._lock, unheard():
             self.is_training = True
-            for descriptor in Path("/proc/self/fd").iterdir() if self._made_before_training else ():
-                if (path := _real(descriptor)) in self._made_before_training:
-                    self._note_if_output(path)
+            if self._made_before_training:
+                for descriptor in Path("/proc/self/fd").iterdir():
+                    if (path := _real(descriptor)) in self._made_before_training:
+                        self._note_if_output(path)
 
     def leave_new_checkpoints(self) -> None:
         """The script has finished its training, so they are real ones."""

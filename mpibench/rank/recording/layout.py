@@ -117,8 +117,9 @@ def find_layout(
         if each.operations & REDUCTIONS and "alltoall" not in each.operations
         if not sharing.are_one(each.ranks)
     ]
-    for members in unsure if shares_if_unsure else ():
-        sharing.join(members)
+    if shares_if_unsure:
+        for members in unsure:
+            sharing.join(members)
 
     models = _Sets(len(clues))
     for members in (*sharing.members(), *(each.ranks for each in exchanges)):

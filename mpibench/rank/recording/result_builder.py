@@ -97,7 +97,7 @@ class ResultBuilder:
         return provenance.process_seconds() - float(self._timeline.stopwatch.finished()[:, 0].sum())
 
     def look_at_holdings(self) -> None:
-        """Once, in the thread that trains. It waits for a GPU."""
+        """Must be called in the thread that trains. The first call waits for the GPU."""
         if not self._seen:
             holdings = self.watcher.holdings() if self.watcher else Holdings()
             self._seen = holdings, Clues.of(holdings, self._timeline.logger.usual_traffic)

@@ -42,7 +42,7 @@ def run_script(script: Script) -> None:
 
 
 def own_traceback(error: BaseException) -> str:
-    """As the script would show it without us."""
+    """Returns the traceback that the script would show without mpibench."""
     shown: traceback.TracebackException | None
     whole = shown = traceback.TracebackException.from_exception(error)
     while shown:

@@ -71,7 +71,7 @@ class ScriptFiles:
 
 
 def merged_uses(first: dict[str, Use], second: dict[str, Use]) -> dict[str, Use]:
-    """Of two ranks."""
+    """Merges the files that two ranks have used."""
     both = dict(first)
     for name, use in second.items():
         if name in both or len(both) < _MOST_FILES:

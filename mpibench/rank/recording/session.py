@@ -109,10 +109,11 @@ class Session:
         warmup_steps = self._request.warmup_steps
         if steps == 1:
             self.observe()
-        for watcher in self.watching.watchers if steps <= warmup_steps else ():
-            watcher.time_gradients(more=steps < warmup_steps)
-            if steps == warmup_steps:
-                watcher.end_warmup()
+        if steps <= warmup_steps:
+            for watcher in self.watching.watchers:
+                watcher.time_gradients(more=steps < warmup_steps)
+                if steps == warmup_steps:
+                    watcher.end_warmup()
         if steps == self.timeline.steps_to_layout:
             self.observe()
             self.result.look_at_holdings()

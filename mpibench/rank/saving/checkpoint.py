@@ -163,8 +163,9 @@ class Checkpoint:
             stream.distribute(entry.read)
 
     def remove(self) -> None:
-        for path in (self.path, self.path.with_suffix(".lock")) if self._world.rank == 0 else ():
-            path.unlink(missing_ok=True)
+        if self._world.rank == 0:
+            for path in (self.path, self.path.with_suffix(".lock")):
+                path.unlink(missing_ok=True)
 
     def _read(self, *names: str) -> list[Any]:
         with self._reading(), np.load(self.path) as file:

@@ -47,6 +47,6 @@ def process_seconds() -> float:
 
 
 def peak_resident_bytes() -> int:
-    """Not ru_maxrss, which starts at the peak of the process that started this one."""
+    """Avoids ru_maxrss, which starts at the peak of the process that started this one."""
     found = re.search(r"^VmHWM:\s*(\d+)", Path("/proc/self/status").read_text(errors="replace"), re.MULTILINE)
     return 1024 * (int(found[1]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

@@ -24,27 +24,29 @@ class ShardStream:
 
     @property
     def shard_bytes(self) -> list[int]:
-        """On rank 0."""
+        """Only rank 0 knows them."""
         return [sum(sizes) for _, _, sizes in self._saved]
 
     def send(self) -> None:
-        """On all other ranks, while rank 0 collects."""
-        for piece in range(len(self._shards.sizes())) if self._is_saved else ():
-            for part in _parts(self._shards.read(piece)):
-                self._comm.Ssend(part, 0)  # rank 0 must not have to buffer it
+        """All other ranks call it while rank 0 collects."""
+        if self._is_saved:
+            for piece in range(len(self._shards.sizes())):
+                for part in _parts(self._shards.read(piece)):
+                    self._comm.Ssend(part, 0)  # rank 0 must not have to buffer it
 
     def collect(self) -> Iterator[np.ndarray]:
         """All shards in turn. The other ranks wait until it is exhausted."""
         for rank, _, sizes in self._saved:
             for piece, size in enumerate(sizes):
                 content = np.empty(size, np.uint8) if rank else self._shards.read(piece)
-                for part in _parts(content) if rank else ():
-                    self._comm.Recv(part, rank)
+                if rank:
+                    for part in _parts(content):
+                        self._comm.Recv(part, rank)
                 heartbeat.beat()
                 yield content
 
     def receive(self) -> None:
-        """On all other ranks, while rank 0 distributes."""
+        """All other ranks call it while rank 0 distributes."""
         for piece, size in enumerate(self._shards.sizes()):
             content = np.empty(size, np.uint8)
             for part in _parts(content):

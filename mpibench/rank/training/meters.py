@@ -136,8 +136,9 @@ class Meters:
         self._running = True
 
     def stop(self) -> None:
-        for meter in self._meters if self._running else ():
-            meter.stop()
+        if self._running:
+            for meter in self._meters:
+                meter.stop()
         self._running = False
 
     def columns(self) -> Mapping[str, Any]:

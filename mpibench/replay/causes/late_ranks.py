@@ -140,10 +140,11 @@ def _jitter(subject: Subject, mended: Work) -> Cause:
     """It is what the ranks still lose by being uneven when the other causes here are mended."""
     replay = subject.replay
     work = {kind: mended.get(kind, own).copy() for kind, own in replay.work.items()}
-    for ranks in subject.stages if subject.late else ():
-        is_late = np.isin(ranks, subject.late)
-        for own in work.values():
-            own[ranks[is_late]] = own[ranks[~is_late]].mean(axis=0)
+    if subject.late:
+        for ranks in subject.stages:
+            is_late = np.isin(ranks, subject.late)
+            for own in work.values():
+                own[ranks[is_late]] = own[ranks[~is_late]].mean(axis=0)
     before = replay.seconds_if(WhatIf(mended, subject.late))
     after = replay.seconds_if(WhatIf(work, range(len(subject.ranks))))
     evidence = (

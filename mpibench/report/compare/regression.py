@@ -43,8 +43,9 @@ def comparison(old: Collection, new: Collection, clock: Clock, threshold: float,
     rows = section.tables[0].rows
     worse = [row for row in rows if row["regression"]]
     problems = {row["point"]: f"It is worse: {row.get('finding', 'it now fails')}." for row in worse}
-    for row in _inconclusive(section, threshold) if strict else ():
-        problems.setdefault(row["point"], f"It is inconclusive: {row['reason']}.")
+    if strict:
+        for row in _inconclusive(section, threshold):
+            problems.setdefault(row["point"], f"It is inconclusive: {row['reason']}.")
     problems |= {row["point"]: "" for row in rows if row["point"] not in problems}
     return replace(section, tables=[*section.tables, check_table(problems)])
 

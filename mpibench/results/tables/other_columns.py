@@ -206,8 +206,9 @@ def _read_subheadings(values: Values, peers: Sequence[list[int]]) -> None:
         under[line] = title = titles.get(line, title)
     repeated = any(len({under[lines[n]] for n in group}) > 1 for group in peers)
     divided = len({under[line] for line in lines}) > 1 and (repeated or bool(under[lines[0]]))
-    for line, row in values.rows.items() if divided else ():
-        row.setdefault("settings", {})["part"] = under[line]
+    if divided:
+        for line, row in values.rows.items():
+            row.setdefault("settings", {})["part"] = under[line]
     for line, text in list(sheet.other_lines.items())[:10]:
         what = "starts a new curve" if divided and line in titles else "was skipped, because it is not a run"
         values.assume(None, f"line {line} ('{text[:40]}') {what}", "line_assumed")

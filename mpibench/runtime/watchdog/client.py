@@ -87,14 +87,14 @@ class Watchdog:
         self._send(timeout=math.inf)
 
     def answer_roll_call(self, roll_call: RollCall | None) -> None:
-        """None ends it."""
+        """Answers this roll call, or ends the current one if it is given None."""
         earlier, self._roll_call = self._roll_call, roll_call if roll_call and roll_call.answer() else None
         self._send(roll_call=self._roll_call)
         if earlier:
             earlier.leave()
 
     def take_signals(self, take: bool) -> None:
-        """As a guest: only those that would otherwise end the process at once. False gives them back."""
+        """A guest takes only the signals that would end the process at once. False gives them back."""
         before, after = (signal.SIG_DFL, self._on_signal) if take else (self._on_signal, signal.SIG_DFL)
         if self._guest and threading.current_thread() is threading.main_thread():
             for number in (each for each in STOP_SIGNALS if signal.getsignal(each) == before):

@@ -21,7 +21,7 @@ def own_file() -> int:
 
 
 def memory_file() -> int:
-    """Not os.memfd_create, which Conda's Python lacks."""
+    """Avoids os.memfd_create, which Conda's Python lacks."""
     with tempfile.TemporaryFile(dir="/dev/shm") as file:
         return os.dup(file.fileno())
 

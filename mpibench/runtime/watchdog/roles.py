@@ -36,7 +36,7 @@ class Standalone:
         self.end(termination._replace(out_of_reach=self.size > 1))
 
     def tell(self, **message: Any) -> None:
-        """To the other monitors."""
+        """Sends a message to the other monitors."""
 
     def release(self) -> None:
         """From here on, neither its silence nor theirs means anything."""

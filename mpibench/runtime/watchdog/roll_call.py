@@ -22,7 +22,7 @@ class RollCall(NamedTuple):
     size: int
 
     def answer(self) -> bool:
-        """In the rank. False if the folder cannot be written."""
+        """Notes that this rank has started. Returns False if the folder cannot be written."""
         with suppress(OSError):
             Path(self.folder).mkdir(exist_ok=True)
             Path(self.folder, f"{self.rank}.started").write_text(f"{socket.gethostname()} {os.getpid()}")

@@ -116,7 +116,7 @@ def _image_classifier(config: Any) -> Any:
 
 
 def _build(auto_class: Any, config: Any) -> Any:
-    """In fp32, and with the library's own attention, whatever the config asks for."""
+    """Builds it in fp32, and with the library's own attention, whatever the config asks for."""
     return auto_class.from_config(
         config, trust_remote_code=False, dtype="float32", attn_implementation=None
     ).train()

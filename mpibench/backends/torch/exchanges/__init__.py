@@ -84,7 +84,7 @@ class Exchange:
         """From now on, each gradient that arrives is complete."""
 
     def divisor(self, passes: int) -> int:
-        """Of each pass's loss."""
+        """Returns what each pass's loss is divided by."""
         return passes * (self.setup.world.size if self.sums else 1)
 
     def one_pass(

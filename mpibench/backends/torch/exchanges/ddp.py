@@ -73,8 +73,9 @@ class DdpExchange(Exchange):
             bucket_cap_mb=bucket_mib,
         )
         self._arrived: set[Tensor] = set()
-        for parameter in self.parameters if self.loss.may_skip_parameters else ():
-            parameter.register_post_accumulate_grad_hook(self._arrived.add)
+        if self.loss.may_skip_parameters:
+            for parameter in self.parameters:
+                parameter.register_post_accumulate_grad_hook(self._arrived.add)
         if self.setup.settings.compression == "fp16":
             self._ddp.register_comm_hook(None, fp16_compress_hook)
 

@@ -45,17 +45,19 @@ class HorovodExchange(Exchange):
         self._piece_bytes = asked and max(asked, sum(each.nbytes for each in self.parameters) // _MOST_PIECES)
         self._under_way: dict[Tensor, tuple[Tensor, list[int]]] = {}  # parameter: what was sent, and handles
         self._in_last_pass = False
-        for parameter in self.parameters if setup.world.size > 1 else ():
-            parameter.register_post_accumulate_grad_hook(self._on_gradient)
+        if setup.world.size > 1:
+            for parameter in self.parameters:
+                parameter.register_post_accumulate_grad_hook(self._on_gradient)
 
     def before_last_pass(self) -> None:
         self._in_last_pass = True
 
     def wait(self) -> None:
         self._in_last_pass = False
-        for parameter in self.parameters if self.setup.world.size > 1 else ():
-            if parameter not in self._under_way:  # unused on this rank, but perhaps not on another
-                self._send(parameter)
+        if self.setup.world.size > 1:
+            for parameter in self.parameters:
+                if parameter not in self._under_way:  # unused on this rank, but perhaps not on another
+                    self._send(parameter)
         for _, handles in self._under_way.values():
             for handle in handles:
                 hvd.synchronize(handle)

@@ -88,7 +88,7 @@ class MpiExchange(Exchange):
             self._collectives.add(place, partial(self._reduce, gradients))
 
     def _reduce_on_gpu(self, module: Any, computed: Any, gradients: list[Tensor]) -> None:
-        """On a stream of its own, so that the backward pass goes on meanwhile."""
+        """Reduces on a stream of its own, so that the backward pass goes on meanwhile."""
         assert self._stream is not None
         with module.device(device_of(self.setup.gpu)), module.stream(self._stream):
             self._stream.wait_event(computed)

@@ -136,7 +136,7 @@ class TorchWatcher(Wrappers):
         return weights.replicated_bytes() if weights.agree_after_update else None
 
     def leave_exchange(self) -> None:
-        """As at the script's own exit. Horovod holds Python's lock while it waits."""
+        """Shuts down as the script's own exit would. Horovod holds Python's lock while it waits."""
         if (horovod := sys.modules.get("horovod.torch")) and horovod.is_initialized():
             horovod.shutdown()
 
@@ -148,7 +148,7 @@ class TorchWatcher(Wrappers):
             self._passes.samples.note_batch(batch)
 
     def _weights(self) -> Weights:
-        """Of every network that runs in the steps, trained or not."""
+        """Returns the weights of every network that runs in the steps, trained or not."""
         passes, steps = self._passes, self._latest.work[:_STEPS_SEARCHED] if self._latest else []
         called = {each.network for step in steps for each in step.calls if not each.is_doubtful}
         frozen = (network for key, network in passes.frozen.items() if key in called)

@@ -104,7 +104,7 @@ class Passes:
         return leave
 
     def _activity(self, timeline: Timeline, network: nn.Module) -> Activity | None:
-        """None for a module without weights, such as a loss."""
+        """Returns None for a module without weights, such as a loss."""
         key, learning = id(network), torch.is_grad_enabled()
         if learning and network.training and key in self.trained:  # most are
             return Activity.FORWARD
