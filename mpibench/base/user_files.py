@@ -6,7 +6,7 @@ import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
@@ -88,6 +88,8 @@ def converted(value: Any, kind: Any, where: str) -> Any:
     except msgspec.ValidationError as error:
         limit = re.search(r"Expected `int` <= (\d+)", str(error))
         cause = f"the limit is {int(limit[1]):,}" if limit else str(error).replace(" | null", "")
+        if get_origin(kind) is Literal:
+            cause = f"the values are {', '.join(map(str, get_args(kind)))}"
         raise BadInput(f"{where} cannot be {repr(value)[:200]}: {cause}.") from None
 
 

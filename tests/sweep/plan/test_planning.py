@@ -329,6 +329,10 @@ def test_acceptance_leaves_out_the_pairs_of_a_node_with_one_gpu(plan):
     assert "two ranks or more" in plan('[run]\ncomm = "pairs"\nnodes = 1', "--launcher=sbatch", site=site)
 
 
+def test_an_unknown_value_is_refused_with_the_known_ones(plan):
+    assert "the values are sizes, pairs, devices" in plan('[run]\ncomm = "DEVICES"')
+
+
 def test_a_sweep_tells_its_ranks_that_the_bandwidth_of_the_profile_is_that_of_one_card(plan):
     site = 'gpus_per_node = 8\ncores_per_node = 96\nexpected_bandwidth = "400Gbit"'
     planned = plan(None, "acceptance", "--nodes=4", "--launcher=sbatch", "--repeats=1", site=site)
