@@ -284,31 +284,33 @@ def series_of(context: Context, question: Question, site: Site) -> list[Series]:
     for point in {id(point): point for curve in curves for point in curve.points}.values():
         phases[point.identity] += _with_parts(point)
     attempts = attempts_of(context)
-    rehearsed = [
-        Series(
+
+    def series(
+        curve: Curve, own_phases: Sequence[tuple[Point, Parts]], largest: Point, memory: Memory | None
+    ) -> Series:
+        run = curve.baseline.first
+        return Series(
             curve,
-            _with_parts(curve.baseline),
-            find_links(links, curve.baseline.first, across_nodes=False),
-            find_links(links, curve.baseline.first, across_nodes=True),
+            own_phases,
+            find_links(links, run, across_nodes=False),
+            find_links(links, run, across_nodes=True),
             question.ranks_per_node,
-            target_for(curve.baseline.first, site, question),
-            Memory(curve.name, curve.points, []),
+            target_for(largest.first, site, question),
+            memory,
             attempts[curve.baseline.training],
-            other_hardware(links, curve.baseline.first),
+            other_hardware(links, run),
         )
+
+    rehearsed = [
+        series(curve, _with_parts(curve.baseline), curve.baseline, Memory(curve.name, curve.points, []))
         for curve in context.rehearsed_curves
     ]
     measured = [
-        Series(
+        series(
             curve,
             phases[curve.baseline.identity] if curve.over == "ranks" else (),
-            find_links(links, curve.baseline.first, across_nodes=False),
-            find_links(links, curve.baseline.first, across_nodes=True),
-            question.ranks_per_node,
-            target_for(curve.points[-1].first, site, question),
+            curve.points[-1],
             memory_of(curve.baseline, context),
-            attempts[curve.baseline.training],
-            other_hardware(links, curve.baseline.first),
         )
         for curve in curves
         if curve.scaling or curve.baseline.first.settings.link is None  # more ranks would have another link

@@ -48,12 +48,15 @@ class StepModel:
             "its step log"
             if self._sources[id(point)].logged
             else f"{number(gradient_bytes(run) / 1e6)} MB of gradients, with {ready} ready times",
-            self.inside and f"{main_link(self.inside).describe()} inside a node",
-            self.network and f"{main_link(self.network).describe()} between nodes",
+            *self.describe_links(),
             not (self.inside or self.network or run.is_rehearsal)
             and "no `mpibench comm` result, so the link is inferred from the training",
         ]
         return f"a replay of the step, built from {'; '.join(str(word) for word in words if word)}"
+
+    def describe_links(self) -> list[str]:
+        places = {"inside a node": self.inside, "between nodes": self.network}
+        return [f"{_shown(links).describe()} {where}" for where, links in places.items() if links]
 
     def can_grow_to(self, shape: Shape) -> bool:
         """Returns whether the measured steps show what so many replicas would exchange."""
@@ -266,7 +269,7 @@ def _crosses_alike(point: Point, shape: Shape) -> bool:
     return point.ranks > 1 and (point.nodes > 1) == (shape.nodes > 1) and not point.first.is_rehearsal
 
 
-def main_link(links: Links) -> LinkModel:
+def _shown(links: Links) -> LinkModel:
     return max(links, key=lambda link: (link.operation == "allreduce", link.ranks))
 
 

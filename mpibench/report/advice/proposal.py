@@ -9,7 +9,6 @@ from mpibench.base.formatting import count, listed, period
 from mpibench.base.units import duration
 from mpibench.config.question import NO_CHANGE
 from mpibench.prediction.series import Series
-from mpibench.prediction.step_model import main_link
 from mpibench.render.content import Column, Document, Figure, Row, Table, filled
 from mpibench.report.advice.plots import draw_predictions, draw_throughput
 from mpibench.report.advice.predictions import (
@@ -146,11 +145,7 @@ def _part(
 def _prediction_method(series: Series) -> str:
     if not series.step_model:
         return f"The predictions extend the measured curve by {series.method}."
-    links = [
-        f"{main_link(own).describe()} {where}"
-        for where, own in (("inside a node", series.inside), ("between nodes", series.network))
-        if own
-    ]
+    links = series.step_model.describe_links()
     source = "the time that it took in the measured trainings"
     if links:
         source = f"a benchmark of the links, which gave {', and '.join(links)}"
