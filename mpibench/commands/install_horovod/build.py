@@ -134,7 +134,7 @@ def _cmake_wrapper(build: Build, cmake: str, python: str) -> str:
     elif (headers := toolkit_headers(Path(build.cuda.home))) and headers.parent != Path(build.cuda.home):
         options += [f"-DCUDAToolkit_INCLUDE_DIR={headers}", f"-DCMAKE_PREFIX_PATH={headers.parent}"]
     # The first argument is pip's copy of the source. Its FlatBuffers assigns to constant members, which is an
-    # error since GCC 14.
+    # error in GCC 15.
     return f"""\
 [ "$1" = --build ] && exec {shlex.quote(cmake)} "$@"
 header=$1/third_party/flatbuffers/include/flatbuffers/stl_emulation.h

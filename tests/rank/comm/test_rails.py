@@ -53,7 +53,7 @@ def ranks_on(tmp_path, monkeypatch):
 
 
 def measured(ranks, slow=()):
-    """One GPU reaches 40 GB/s at 16 MiB through a card of 400 Gbit/s (nccl-tests, issue 232)."""
+    """One GPU reaches 40 GB/s at 16 MiB through a card of 400 Gbit/s (NVIDIA/nccl-tests 232)."""
     rows = [
         (*pair, link, 2**24, 2**24 / (10e9 if set(pair) & set(slow) else 40e9), 1e-5, "ok", np.nan)
         for pair, link in sorted(plan_rounds(ranks, "nodes")[1].items())
